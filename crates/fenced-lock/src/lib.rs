@@ -1,0 +1,28 @@
+//! Named, exclusive locks for async Rust: every grant is a lease with a fencing token.
+//!
+//! | Feature | Gives | Reach |
+//! |---|---|---|
+//! | `local` (default) | `LocalLocker` | one process |
+//! | `file` (default) | `FileLocker` | one machine |
+//! | `postgres`, `mysql`, `sqlite` | the module `sql` | all who share the database |
+//! | `axum` | the module `axum` | a layer that locks a route by key |
+//! | `serde` | `Serialize` and `Deserialize` for [`Fence`] | |
+//!
+//! Every locker keeps the contract of [`Locker`] and [`Lease`], and has the helpers of
+//! [`LockerExt`]. A lease that can expire excludes others only where the resource checks its
+//! [`Fence`], as [`Fenced`] does.
+
+#![forbid(unsafe_code)]
+
+pub use lock_core::*;
+#[cfg(feature = "local")]
+pub use lock_local::{LocalLease, LocalLocker};
+
+/// The traits, whose methods need them in scope, and the types that most programs name.
+pub mod prelude {
+    #[cfg(feature = "local")]
+    pub use crate::LocalLocker;
+    pub use crate::{
+        Deadliner, Fence, Fenced, KeepAlive, Lease, LeaseSet, LockError, Locker, LockerExt,
+    };
+}

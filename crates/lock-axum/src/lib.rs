@@ -1,0 +1,1 @@
+//! A tower layer that serialises an axum route by key, with a fenced lease.

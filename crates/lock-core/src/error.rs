@@ -1,0 +1,196 @@
+use std::{fmt, time::Duration};
+
+use crate::{Fence, MAX_NAME_BYTES};
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+/// The result of a lock operation.
+pub type Result<T, E = LockError> = std::result::Result<T, E>;
+
+/// Why a lock operation failed. Contention is not an error. Messages show names escaped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum LockError {
+    /// A constructor cannot honour its settings or surroundings.
+    #[error("cannot use {option} {value}: {source}")]
+    Misconfigured {
+        /// The setting at fault.
+        option: &'static str,
+        /// Its value, as `Debug` shows it.
+        value: String,
+        /// What is wrong with it.
+        source: Cause,
+    },
+
+    /// The name is empty, or longer than [`MAX_NAME_BYTES`].
+    #[error("the name {start:?} has {len} bytes, but a name must have 1 to {MAX_NAME_BYTES}")]
+    NameRejected {
+        /// The first few characters of the name.
+        start: String,
+        /// Its whole length in bytes.
+        len: usize,
+    },
+
+    /// The lease is over: stop the protected work.
+    #[error("{operation}: lock {name:?} with fence {fence} is not held: {reason}")]
+    NotHeld {
+        /// What was being done.
+        operation: &'static str,
+        /// The lock.
+        name: String,
+        /// The fence of the lease that ended.
+        fence: Fence,
+        /// How it ended.
+        reason: Loss,
+    },
+
+    /// The file system or server could not answer.
+    #[error("{operation}{} failed: {source}", Labelled(" of lock", .name))]
+    BackendFailed {
+        /// What was being done.
+        operation: &'static str,
+        /// The lock, if the operation concerned one.
+        name: Option<String>,
+        /// The backend's own error.
+        source: Cause,
+    },
+
+    /// A bounded wait ran out.
+    #[error("lock {name:?} was not acquired within {wait:?}")]
+    TimedOut {
+        /// The lock.
+        name: String,
+        /// The bound on the wait.
+        wait: Duration,
+    },
+
+    /// A resource has already seen a higher fence.
+    #[error("fence {fence} is stale: the resource{} has seen {highest}", Labelled("", .resource))]
+    StaleFence {
+        /// The resource, if it has a name.
+        resource: Option<String>,
+        /// The fence that was refused.
+        fence: Fence,
+        /// The highest fence that the resource has seen.
+        highest: Fence,
+    },
+
+    /// This wait can never end.
+    #[error("waiting for lock {name:?} would never end: {source}")]
+    Deadlock {
+        /// The lock that was waited for.
+        name: String,
+        /// What blocks it.
+        source: Cause,
+    },
+
+    /// This database has no such lock.
+    #[error("{operation} is not supported: {source}")]
+    Unsupported {
+        /// What was asked for.
+        operation: &'static str,
+        /// Why it cannot be done.
+        source: Cause,
+    },
+}
+
+impl LockError {
+    /// A stable identifier of the variant, such as `LOCK_NOT_HELD`, for logs and APIs.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Misconfigured { .. } => "LOCK_MISCONFIGURED",
+            Self::NameRejected { .. } => "LOCK_NAME_REJECTED",
+            Self::NotHeld { .. } => "LOCK_NOT_HELD",
+            Self::BackendFailed { .. } => "LOCK_BACKEND_FAILED",
+            Self::TimedOut { .. } => "LOCK_TIMED_OUT",
+            Self::StaleFence { .. } => "LOCK_STALE_FENCE",
+            Self::Deadlock { .. } => "LOCK_DEADLOCK",
+            Self::Unsupported { .. } => "LOCK_UNSUPPORTED",
+        }
+    }
+
+    /// Builds [`Misconfigured`](Self::Misconfigured).
+    #[cold]
+    pub fn misconfigured(
+        option: &'static str,
+        value: impl fmt::Debug,
+        cause: impl Into<Cause>,
+    ) -> Self {
+        Self::Misconfigured {
+            option,
+            value: format!("{value:?}"),
+            source: cause.into(),
+        }
+    }
+
+    /// Builds [`NotHeld`](Self::NotHeld).
+    #[cold]
+    pub fn not_held(operation: &'static str, name: &str, fence: Fence, reason: Loss) -> Self {
+        Self::NotHeld {
+            operation,
+            name: name.to_owned(),
+            fence,
+            reason,
+        }
+    }
+
+    /// Builds [`BackendFailed`](Self::BackendFailed).
+    #[cold]
+    pub fn backend_failed<'a>(
+        operation: &'static str,
+        name: impl Into<Option<&'a str>>,
+        cause: impl Into<Cause>,
+    ) -> Self {
+        Self::BackendFailed {
+            operation,
+            name: name.into().map(str::to_owned),
+            source: cause.into(),
+        }
+    }
+
+    /// Builds [`TimedOut`](Self::TimedOut).
+    #[cold]
+    pub fn timed_out(name: &str, wait: Duration) -> Self {
+        Self::TimedOut {
+            name: name.to_owned(),
+            wait,
+        }
+    }
+}
+
+/// How a lease ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Loss {
+    /// Its deadline passed.
+    Expired,
+    /// Its holder released it.
+    Released,
+    /// Its lock file was removed or replaced.
+    FileRemoved,
+    /// The connection that held it closed or went silent.
+    ConnectionLost,
+}
+
+impl fmt::Display for Loss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Expired => "expired",
+            Self::Released => "released",
+            Self::FileRemoved => "lock file removed",
+            Self::ConnectionLost => "connection lost",
+        })
+    }
+}
+
+/// A label and an escaped name, or nothing where there is no name.
+struct Labelled<'a>(&'a str, &'a Option<String>);
+
+impl fmt::Display for Labelled<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self(label, Some(name)) => write!(f, "{label} {name:?}"),
+            Self(_, None) => Ok(()),
+        }
+    }
+}

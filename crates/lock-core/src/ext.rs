@@ -1,0 +1,110 @@
+use std::{pin::pin, time::Duration};
+
+use futures_util::future::poll_immediate;
+
+use crate::{
+    Fence, Lease, LeaseSet, LockError, Locker, Result, backend::FOREVER, renew::run_under,
+};
+
+/// Conveniences for every [`Locker`], `dyn Locker` included.
+///
+/// # Cancel safety
+///
+/// Every future can be dropped at any point, and then holds nothing. Dropping work does not stop
+/// a write or a query that it had already started; only a checked [`Fence`] does.
+pub trait LockerExt: Locker {
+    /// Waits at most `wait` for `name`. Zero means one try, which takes as long as the backend
+    /// needs to answer.
+    ///
+    /// # Errors
+    ///
+    /// [`LockError::TimedOut`], or those of [`Locker::acquire`].
+    fn acquire_timeout(
+        &self,
+        name: &str,
+        wait: Duration,
+    ) -> impl Future<Output = Result<Box<dyn Lease>>> + Send {
+        async move {
+            let timed_out = || LockError::timed_out(name, wait);
+            if wait.is_zero() {
+                return self.try_acquire(name).await?.ok_or_else(timed_out);
+            }
+            let mut acquire = pin!(self.acquire(name));
+            // A lock that is granted at once needs no timer.
+            if let Some(lease) = poll_immediate(&mut acquire).await {
+                return lease;
+            }
+            let lease = tokio::time::timeout(wait.min(FOREVER), acquire).await;
+            lease.map_err(|_| timed_out())?
+        }
+    }
+
+    /// Takes all of `names`, or none. They are sorted and deduplicated, so that two such calls
+    /// cannot deadlock. Earlier leases are renewed while later ones are awaited, and each lease
+    /// comes back with a full lifetime.
+    ///
+    /// # Errors
+    ///
+    /// [`LockError::NotHeld`] if an earlier lease is lost meanwhile, or those of
+    /// [`Locker::acquire`]. A bad name is refused before any lock is taken.
+    fn acquire_all(
+        &self,
+        names: impl IntoIterator<Item: AsRef<str> + Send + Sync>,
+    ) -> impl Future<Output = Result<LeaseSet>> + Send {
+        LeaseSet::acquire(self, names.into_iter().collect())
+    }
+
+    /// Waits for `name`, runs `work` with the fence, and releases on every path.
+    ///
+    /// The lease is renewed whenever the work awaits, and the work is dropped the moment the lease
+    /// is lost. `Ok` means that the lock was held throughout.
+    ///
+    /// # Errors
+    ///
+    /// The work's error, even if the release fails too, which is then logged. Otherwise
+    /// [`LockError::NotHeld`] if the lease was lost, or those of [`Locker::acquire`] and
+    /// [`Lease::release`].
+    fn with_lock<T, E, F, W>(
+        &self,
+        name: &str,
+        work: F,
+    ) -> impl Future<Output = Result<T, E>> + Send
+    where
+        F: FnOnce(Fence) -> W + Send,
+        W: Future<Output = Result<T, E>> + Send,
+        T: Send,
+        E: From<LockError> + Send,
+    {
+        async move {
+            let lease = self.acquire(name).await?;
+            run_under(&*lease, work(lease.fence())).await
+        }
+    }
+
+    /// As [`with_lock`](Self::with_lock), but gives `None` without running `work` if `name` is
+    /// held elsewhere.
+    ///
+    /// # Errors
+    ///
+    /// As [`with_lock`](Self::with_lock).
+    fn try_with_lock<T, E, F, W>(
+        &self,
+        name: &str,
+        work: F,
+    ) -> impl Future<Output = Result<Option<T>, E>> + Send
+    where
+        F: FnOnce(Fence) -> W + Send,
+        W: Future<Output = Result<T, E>> + Send,
+        T: Send,
+        E: From<LockError> + Send,
+    {
+        async move {
+            let Some(lease) = self.try_acquire(name).await? else {
+                return Ok(None);
+            };
+            run_under(&*lease, work(lease.fence())).await.map(Some)
+        }
+    }
+}
+
+impl<L: Locker + ?Sized> LockerExt for L {}

@@ -1,0 +1,25 @@
+//! The fenced-lock contract: lockers, leases, fences and the helpers written over them.
+//!
+//! A [`Locker`] grants exclusive [`Lease`]s on names. Each lease carries a [`Fence`] that is higher
+//! than that of every earlier lease on its name, so that a resource such as [`Fenced`] can refuse
+//! the late writes of a holder that stalled. [`LockerExt`] and [`KeepAlive`] work on any backend.
+
+#![forbid(unsafe_code)]
+
+pub mod backend;
+mod contract;
+mod error;
+mod ext;
+mod fence;
+mod fenced;
+mod keep_alive;
+mod lease_set;
+mod renew;
+
+pub use contract::{Deadliner, Lease, Locker, MAX_NAME_BYTES};
+pub use error::{LockError, Loss, Result};
+pub use ext::LockerExt;
+pub use fence::{Fence, InvalidFence};
+pub use fenced::Fenced;
+pub use keep_alive::KeepAlive;
+pub use lease_set::LeaseSet;

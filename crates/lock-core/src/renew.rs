@@ -1,0 +1,69 @@
+//! The one renewal loop, which every helper shares.
+
+use std::{
+    future::{pending, poll_fn},
+    pin::pin,
+    task::Poll,
+};
+
+use futures_util::future::poll_immediate;
+use tokio::time::{Instant, sleep};
+
+use crate::{Lease, LockError, Result, backend::HELPERS};
+
+/// Renews `lease` until it is over, and says why it is.
+pub(crate) async fn until_lost(lease: &dyn Lease) -> LockError {
+    tokio::select! {
+        biased;
+        loss = lease.lost() => loss,
+        loss = renew(lease) => loss,
+    }
+}
+
+async fn renew(lease: &dyn Lease) -> LockError {
+    let Some(deadliner) = lease.deadliner() else {
+        return pending().await;
+    };
+    loop {
+        // A third of what is left: after a failure, the tries come closer as the deadline does.
+        sleep(deadliner.deadline().duration_since(Instant::now()) / 3).await;
+        match lease.extend().await {
+            Ok(()) => {}
+            Err(loss @ LockError::NotHeld { .. }) => return loss,
+            Err(error) => HELPERS.failed(&error),
+        }
+    }
+}
+
+/// Runs `work` under a fresh `lease`, renewing it, and releases it. `Ok` means held throughout.
+pub(crate) async fn run_under<T, E: From<LockError>>(
+    lease: &dyn Lease,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
+    // The block drops the work before the lock is freed, or as soon as it is lost.
+    let outcome = {
+        let mut work = pin!(work);
+        // Work that never waits needs no timer.
+        match poll_immediate(&mut work).await {
+            Some(outcome) => outcome,
+            None => tokio::select! {
+                biased;
+                loss = until_lost(lease) => return Err(loss.into()),
+                // A task that stalled past the deadline can be polled before the timer has fired.
+                outcome = poll_fn(|cx| match lease.deadliner() {
+                    Some(lease) if lease.deadline() <= Instant::now() => Poll::Pending,
+                    _ => work.as_mut().poll(cx),
+                }) => outcome,
+            },
+        }
+    };
+    match outcome {
+        Ok(value) => Ok(lease.release().await.map(|()| value)?),
+        Err(error) => {
+            if let Err(also) = lease.release().await {
+                HELPERS.failed(&also);
+            }
+            Err(error)
+        }
+    }
+}

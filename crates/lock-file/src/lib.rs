@@ -1,0 +1,1 @@
+//! Fenced leases for the processes of one machine, on flock.

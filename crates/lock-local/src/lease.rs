@@ -1,0 +1,183 @@
+use std::{fmt, sync::atomic::Ordering::Relaxed, time::Duration};
+
+use async_trait::async_trait;
+use lock_core::{Deadliner, Fence, Lease, LockError, Loss, Result, backend::Events};
+use tokio::time::Instant;
+
+use crate::{
+    entry::{Effects, Key, NEVER, Tick},
+    shard::{EVENTS, Shard},
+    sync::{Arc, AtomicI64, AtomicU8, Notify},
+    table::{Grant, Table},
+};
+
+const HELD: u8 = 0;
+const RELEASED: u8 = 1;
+const EXPIRED: u8 = 2;
+
+/// A lease from a [`LocalLocker`](crate::LocalLocker). Its methods are those of [`Lease`].
+#[must_use = "dropping a lease releases its lock"]
+pub struct LocalLease {
+    shard: Arc<Shard>,
+    key: Key,
+    fence: Fence,
+    granted: Tick,
+    // Both change only while the table is locked, which is what orders them.
+    deadline: AtomicI64,
+    state: AtomicU8,
+}
+
+impl LocalLease {
+    #[inline]
+    pub(crate) fn new(shard: Arc<Shard>, key: Key, grant: Grant, waited: Duration) -> Self {
+        let lease = Self {
+            shard,
+            key,
+            fence: grant.fence,
+            granted: grant.at,
+            deadline: AtomicI64::new(grant.deadline),
+            state: AtomicU8::new(HELD),
+        };
+        // Only now, so that a subscriber that panics cannot leak the lock.
+        EVENTS.granted(&lease.key.name, lease.fence, waited);
+        lease
+    }
+
+    fn expiry(&self) -> Option<Tick> {
+        Some(self.deadline.load(Relaxed)).filter(|deadline| *deadline != NEVER)
+    }
+
+    /// The time, unless it makes no difference to this lease.
+    fn now(&self) -> Tick {
+        if self.expiry().is_some() || Events::debug_wanted() {
+            self.shard.clock.now()
+        } else {
+            self.granted
+        }
+    }
+
+    /// Runs a rule that gives `None` if this lease no longer has the name, and says why then.
+    fn apply<R>(
+        &self,
+        rule: impl FnOnce(&mut Table, Tick, &mut Effects) -> Option<R>,
+    ) -> Result<R, Loss> {
+        let now = self.now();
+        let (result, before, after) = self.shard.apply(&self.key, |table, effects| {
+            let before = self.state.load(Relaxed);
+            let result = rule(table, now, effects);
+            if result.is_none() && before == HELD {
+                self.state.store(EXPIRED, Relaxed);
+            }
+            (result, before, self.state.load(Relaxed))
+        });
+        let reason = match after {
+            RELEASED => Loss::Released,
+            _ => Loss::Expired,
+        };
+        if after != before {
+            let held = Duration::from_nanos((now - self.granted).try_into().unwrap_or(0));
+            EVENTS.ended(&self.key.name, self.fence, reason, held);
+        }
+        result.ok_or(reason)
+    }
+
+    fn end(&self) -> Result<bool, Loss> {
+        self.apply(|table, now, effects| {
+            table.held(&self.key, self.fence.get(), now, effects)?;
+            self.state.store(RELEASED, Relaxed);
+            Some(table.leave(&self.key, self.fence.get(), || now, effects))
+        })
+    }
+
+    fn not_held(&self, operation: &'static str, reason: Loss) -> LockError {
+        LockError::not_held(operation, &self.key.name, self.fence, reason)
+    }
+}
+
+#[async_trait]
+impl Lease for LocalLease {
+    fn name(&self) -> &str {
+        &self.key.name
+    }
+
+    fn fence(&self) -> Fence {
+        self.fence
+    }
+
+    fn deadliner(&self) -> Option<&dyn Deadliner> {
+        self.expiry().and(Some(self))
+    }
+
+    async fn extend(&self) -> Result<()> {
+        self.apply(|table, now, effects| {
+            let deadline = table.extend(&self.key, self.fence.get(), now, effects)?;
+            self.deadline.store(deadline, Relaxed);
+            Some(())
+        })
+        .map_err(|reason| self.not_held("extend", reason))
+    }
+
+    async fn release(&self) -> Result<()> {
+        match self.end() {
+            Ok(_) | Err(Loss::Released) => Ok(()),
+            Err(reason) => Err(self.not_held("release", reason)),
+        }
+    }
+
+    async fn lost(&self) -> LockError {
+        let watchers = self.apply(|table, now, effects| {
+            let entry = table.held(&self.key, self.fence.get(), now, effects)?;
+            let watchers = &mut entry.audience().watchers;
+            Some(Arc::clone(
+                watchers.get_or_insert_with(|| Arc::new(Notify::new())),
+            ))
+        });
+        let reason = match watchers {
+            Err(reason) => reason,
+            Ok(watchers) => loop {
+                // Listen, then check. The timer is our own, because a lease can outlive its locker.
+                let ended = watchers.notified();
+                let deadline = self.apply(|table, now, effects| {
+                    table.held(&self.key, self.fence.get(), now, effects)?;
+                    Some(self.expiry())
+                });
+                match deadline {
+                    Err(reason) => break reason,
+                    Ok(deadline) => tokio::select! {
+                        biased;
+                        () = ended => {}
+                        () = self.shard.clock.sleep_until(deadline) => {}
+                    },
+                }
+            },
+        };
+        self.not_held("hold", reason)
+    }
+}
+
+impl Deadliner for LocalLease {
+    fn deadline(&self) -> Instant {
+        self.shard.clock.instant(self.deadline.load(Relaxed))
+    }
+}
+
+impl Drop for LocalLease {
+    #[inline]
+    fn drop(&mut self) {
+        if self.state.load(Relaxed) != HELD {
+            return;
+        }
+        // Only an event needs to know whether the deadline had passed, which costs a clock read.
+        if Events::warn_wanted() {
+            let _ = self.end();
+        } else {
+            self.shard.leave(&self.key, self.fence.get());
+        }
+    }
+}
+
+impl fmt::Debug for LocalLease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        <dyn Lease>::fmt(self, f)
+    }
+}

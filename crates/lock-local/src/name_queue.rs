@@ -1,0 +1,88 @@
+use std::fmt;
+
+use lock_core::Result;
+
+use crate::{
+    entry::{Key, Owner},
+    shard::Shard,
+    shards::Shards,
+    sync::Arc,
+    table::Grant,
+};
+
+/// The first-come, first-served queue of a [`LocalLocker`](crate::LocalLocker), without expiry,
+/// fences or events. Other backends put it in front of their own locks, so that only one task of
+/// a process competes for each name. Clones share their queues.
+#[derive(Clone)]
+pub struct NameQueue(Arc<Shards>);
+
+/// The head of a name's queue. Dropping it lets the next waiter in.
+#[must_use = "dropping a turn lets the next waiter in"]
+pub struct Turn {
+    shard: Arc<Shard>,
+    key: Key,
+    owner: Owner,
+}
+
+impl NameQueue {
+    /// Waits for the turn at `name`, and calls `waiting` if that is not at once. A dropped future
+    /// leaves the queue, and passes the turn on if it had it.
+    ///
+    /// # Errors
+    ///
+    /// [`NameRejected`](lock_core::LockError::NameRejected).
+    pub async fn enter(&self, name: &str, waiting: impl FnOnce()) -> Result<Turn> {
+        let key = self.0.key(name)?;
+        let grant = self.0.take(&key, waiting).await;
+        Ok(self.turn(key, grant))
+    }
+
+    /// Takes the turn at `name` if nobody has it.
+    ///
+    /// # Errors
+    ///
+    /// [`NameRejected`](lock_core::LockError::NameRejected).
+    pub fn try_enter(&self, name: &str) -> Result<Option<Turn>> {
+        let key = self.0.key(name)?;
+        Ok(self.0.try_take(&key).map(|grant| self.turn(key, grant)))
+    }
+
+    fn turn(&self, key: Key, grant: Grant) -> Turn {
+        Turn {
+            shard: Arc::clone(self.0.shard(&key)),
+            key,
+            owner: grant.fence.get(),
+        }
+    }
+}
+
+impl Default for NameQueue {
+    fn default() -> Self {
+        Self(Arc::new(Shards::new(None)))
+    }
+}
+
+impl Turn {
+    /// The name whose turn this is.
+    pub fn name(&self) -> &str {
+        &self.key.name
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.shard.leave(&self.key, self.owner);
+    }
+}
+
+impl fmt::Debug for NameQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("NameQueue").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Turn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Turn").field(&self.name()).finish()
+    }
+}

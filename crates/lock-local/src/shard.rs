@@ -1,0 +1,76 @@
+use std::sync::PoisonError;
+
+use lock_core::{Fence, backend::Events};
+
+use crate::{
+    clock::Clock,
+    entry::{Effects, Key, Owner, Tick},
+    sync::{Hasher, Mutex},
+    table::Table,
+};
+
+pub(crate) const EVENTS: Events = Events("local");
+
+/// One table behind its mutex, which is the only lock in this crate that a lease takes.
+#[repr(C)]
+pub(crate) struct Shard {
+    table: Mutex<Table>,
+    pub(crate) clock: Clock,
+}
+
+impl Shard {
+    pub(crate) fn new(ttl: Option<Tick>, floor: Fence, hasher: Hasher, clock: Clock) -> Self {
+        let table = Mutex::new(Table::new(ttl, floor, hasher));
+        Self { table, clock }
+    }
+
+    #[inline]
+    pub(crate) fn with_table<R>(&self, rule: impl FnOnce(&mut Table) -> R) -> R {
+        // No rule runs foreign code or panics, so a poisoned table is still whole.
+        rule(&mut self.table.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Runs a rule on one name, unlocks, and then wakes whom the rule says.
+    #[inline]
+    pub(crate) fn apply<R>(
+        &self,
+        key: &Key,
+        rule: impl FnOnce(&mut Table, &mut Effects) -> R,
+    ) -> R {
+        let mut effects = Effects::default();
+        let result = self.with_table(|table| rule(table, &mut effects));
+        carry_out(key, effects);
+        result
+    }
+
+    /// See [`Table::leave`].
+    #[inline]
+    pub(crate) fn leave(&self, key: &Key, owner: Owner) -> bool {
+        self.apply(key, |table, effects| {
+            table.leave(key, owner, || self.clock.now(), effects)
+        })
+    }
+
+    /// See [`Table::reap`].
+    pub(crate) fn reap(&self) -> Tick {
+        let now = self.clock.now();
+        let (reaped, due) = self.with_table(|table| table.reap(now));
+        for (key, effects) in reaped {
+            carry_out(&key, effects);
+        }
+        due
+    }
+}
+
+#[inline]
+fn carry_out(key: &Key, effects: Effects) {
+    if let Some(watchers) = effects.watchers {
+        watchers.notify_waiters();
+    }
+    if let Some(next) = effects.next {
+        next.notify_one();
+    }
+    if let Some(fence) = effects.expired {
+        EVENTS.expired(&key.name, fence, effects.taken);
+    }
+}

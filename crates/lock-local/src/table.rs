@@ -1,0 +1,298 @@
+//! The lock rules, as synchronous code that is told the time and says whom to wake.
+//!
+//! 1. A name has an entry exactly while it has an owner. Waiters queue behind that owner.
+//! 2. When an owner's time ends, the oldest waiter becomes the owner in the same step, so nobody
+//!    can jump the queue. It has one lifetime in which to claim a fence and a fresh deadline.
+//! 3. Every rule that is told the time first ends an owner whose deadline has come. The reaper
+//!    only makes sure that somebody looks.
+//! 4. A name with waiters has a timer, at or before its deadline. Other names are swept lazily,
+//!    so that an uncontended grant sets no timer.
+
+use std::{collections::BTreeSet, hash::BuildHasher};
+
+use hashbrown::{HashTable, hash_table};
+use lock_core::Fence;
+use smol_str::SmolStr;
+
+use crate::{
+    entry::{Effects, Entry, FIRST_TICKET, Key, NEVER, Owner, Tick},
+    sync::{Arc, Hasher, Notify},
+};
+
+/// A table this small is not shrunk, so that a few names can come and go without allocating.
+const SMALL: usize = 16;
+
+/// A name won: its fence, and its lifetime.
+#[derive(Clone, Copy)]
+pub(crate) struct Grant {
+    pub(crate) fence: Fence,
+    pub(crate) at: Tick,
+    pub(crate) deadline: Tick,
+}
+
+// The fields that every grant touches come first, to share a cache line with the mutex.
+#[repr(C)]
+pub(crate) struct Table {
+    fence: Fence,
+    entries: HashTable<Entry>,
+    /// When the reaper has been asked to come.
+    due: Tick,
+    sweep_at: Tick,
+    ttl: Option<Tick>,
+    hasher: Hasher,
+    next_ticket: Owner,
+    timers: BTreeSet<(Tick, SmolStr)>,
+}
+
+impl Table {
+    pub(crate) fn new(ttl: Option<Tick>, floor: Fence, hasher: Hasher) -> Self {
+        Self {
+            fence: floor,
+            entries: HashTable::with_capacity(3),
+            due: NEVER,
+            sweep_at: NEVER,
+            ttl,
+            hasher,
+            next_ticket: FIRST_TICKET,
+            timers: BTreeSet::new(),
+        }
+    }
+
+    /// Grants the name if it is free, or was handed to `ticket`.
+    #[inline]
+    pub(crate) fn take(
+        &mut self,
+        key: &Key,
+        ticket: Option<Owner>,
+        now: Tick,
+        effects: &mut Effects,
+    ) -> Option<Grant> {
+        // `Fence::from_clock` leaves more room to count in than centuries of grants can use.
+        let fence = Fence::new(self.fence.get() + 1)?;
+        let deadline = self.lifetime_from(now);
+        let rehash = |entry: &Entry| self.hasher.hash_one(entry.name.as_str());
+        match self
+            .entries
+            .entry(key.hash, |entry| entry.name == key.name, rehash)
+        {
+            hash_table::Entry::Vacant(slot) => {
+                slot.insert(Entry {
+                    name: key.name.clone(),
+                    owner: fence.get(),
+                    deadline,
+                    audience: None,
+                });
+            }
+            hash_table::Entry::Occupied(slot) => {
+                let entry = slot.into_mut();
+                if entry.deadline <= now {
+                    return self.take_over(key, ticket, now, effects);
+                }
+                if Some(entry.owner) != ticket {
+                    return None;
+                }
+                (entry.owner, entry.deadline) = (fence.get(), deadline);
+            }
+        }
+        self.fence = fence;
+        if deadline < self.due {
+            self.sweep_at = self.sweep_at.min(deadline);
+            self.call_reaper(deadline, effects);
+        } else if deadline < self.sweep_at {
+            self.sweep_at = deadline;
+        }
+        Some(Grant {
+            fence,
+            at: now,
+            deadline,
+        })
+    }
+
+    #[cold]
+    fn take_over(
+        &mut self,
+        key: &Key,
+        ticket: Option<Owner>,
+        now: Tick,
+        effects: &mut Effects,
+    ) -> Option<Grant> {
+        self.settle(key, now, effects);
+        effects.taken = true;
+        self.take(key, ticket, now, effects)
+    }
+
+    /// Joins the queue of a name that `take` has just refused. `signal` is notified at its turn.
+    pub(crate) fn enqueue(
+        &mut self,
+        key: &Key,
+        signal: Arc<Notify>,
+        effects: &mut Effects,
+    ) -> Owner {
+        let ticket = self.next_ticket;
+        self.next_ticket += 1;
+        if let Some(entry) = self.entry(key) {
+            entry.audience().queue.insert(ticket, signal);
+        }
+        if let Some(deadline) = self.set_timer(key) {
+            self.call_reaper(deadline, effects);
+        }
+        ticket
+    }
+
+    /// Gives up whatever `owner` has: the name, which goes to the next waiter, or a place in its
+    /// queue. Says whether it had the name. The time is asked for only if there is a next waiter.
+    #[inline]
+    pub(crate) fn leave(
+        &mut self,
+        key: &Key,
+        owner: Owner,
+        now: impl FnOnce() -> Tick,
+        effects: &mut Effects,
+    ) -> bool {
+        let Ok(mut slot) = self
+            .entries
+            .find_entry(key.hash, |entry| entry.owner == owner)
+        else {
+            if let Some(audience) = self.entry(key).and_then(|entry| entry.audience.as_mut()) {
+                audience.queue.remove(&owner);
+            }
+            return false;
+        };
+        let entry = slot.get_mut();
+        if let Some(audience) = &mut entry.audience {
+            effects.watchers = audience.watchers.take();
+            if let Some((ticket, signal)) = audience.queue.pop_first() {
+                entry.owner = ticket;
+                entry.deadline = self.ttl.map_or(NEVER, |ttl| now() + ttl);
+                (effects.next, effects.taken) = (Some(signal), true);
+                return true;
+            }
+            if let Some(timer) = audience.timer {
+                self.timers.remove(&(timer, key.name.clone()));
+            }
+        }
+        slot.remove();
+        if self.entries.num_buckets() > SMALL.max(self.entries.len() * 8) {
+            self.shrink();
+        }
+        true
+    }
+
+    /// The entry, if `owner` still has the name.
+    pub(crate) fn held(
+        &mut self,
+        key: &Key,
+        owner: Owner,
+        now: Tick,
+        effects: &mut Effects,
+    ) -> Option<&mut Entry> {
+        self.settle(key, now, effects);
+        self.entries
+            .find_mut(key.hash, |entry| entry.owner == owner)
+    }
+
+    /// Gives `owner` a full lifetime, if it still has the name, and returns the new deadline.
+    pub(crate) fn extend(
+        &mut self,
+        key: &Key,
+        owner: Owner,
+        now: Tick,
+        effects: &mut Effects,
+    ) -> Option<Tick> {
+        let deadline = self.lifetime_from(now);
+        let entry = self.held(key, owner, now, effects)?;
+        // Two calls can read the clock in one order and get here in the other.
+        entry.deadline = entry.deadline.max(deadline);
+        Some(entry.deadline)
+    }
+
+    /// Ends the owners whose deadlines have come. Returns what that did, and when to come again.
+    pub(crate) fn reap(&mut self, now: Tick) -> (Vec<(Key, Effects)>, Tick) {
+        let mut names = Vec::new();
+        while self.timers.first().is_some_and(|(at, _)| *at <= now) {
+            names.extend(self.timers.pop_first().map(|(_, name)| name));
+        }
+        if self.sweep_at <= now {
+            self.sweep(now, &mut names);
+        }
+        let reaped = names.into_iter().map(|name| {
+            let hash = self.hasher.hash_one(name.as_str());
+            let (key, mut effects) = (Key { name, hash }, Effects::default());
+            if let Some(audience) = self.entry(&key).and_then(|entry| entry.audience.as_mut()) {
+                audience.timer.take_if(|at| *at <= now);
+            }
+            self.settle(&key, now, &mut effects);
+            self.set_timer(&key);
+            (key, effects)
+        });
+        let reaped = reaped.collect();
+        let next_timer = self.timers.first().map_or(NEVER, |(at, _)| *at);
+        self.due = self.sweep_at.min(next_timer);
+        (reaped, self.due)
+    }
+
+    /// Notes that the reaper may not come after all, so that the next grant calls one.
+    pub(crate) fn forget_reaper(&mut self) {
+        self.due = NEVER;
+    }
+
+    pub(crate) fn entry(&mut self, key: &Key) -> Option<&mut Entry> {
+        self.entries
+            .find_mut(key.hash, |entry| entry.name == key.name)
+    }
+
+    /// Lists the names past their deadline, and plans the next sweep.
+    fn sweep(&mut self, now: Tick, expired: &mut Vec<SmolStr>) {
+        let renewed = self.lifetime_from(now);
+        let mut earliest = NEVER;
+        for entry in &self.entries {
+            if entry.deadline > now {
+                earliest = earliest.min(entry.deadline);
+                continue;
+            }
+            expired.push(entry.name.clone());
+            if entry.has_waiters() {
+                earliest = earliest.min(renewed);
+            }
+        }
+        // At most four sweeps a lifetime, so their cost stays in proportion to the grants.
+        self.sweep_at = earliest.max(now + (renewed - now) / 4);
+    }
+
+    /// Ends the name's owner if its deadline has come.
+    fn settle(&mut self, key: &Key, now: Tick, effects: &mut Effects) {
+        if let Some(entry) = self.entry(key).filter(|entry| entry.deadline <= now) {
+            let owner = entry.owner;
+            effects.expired = Fence::new(owner);
+            self.leave(key, owner, || now, effects);
+        }
+    }
+
+    /// Gives the name a timer if it needs one and has none, and returns its time.
+    fn set_timer(&mut self, key: &Key) -> Option<Tick> {
+        let entry = self.entry(key)?;
+        let deadline = entry.deadline;
+        if deadline == NEVER || !entry.has_waiters() || entry.audience().timer.is_some() {
+            return None;
+        }
+        entry.audience().timer = Some(deadline);
+        self.timers.insert((deadline, key.name.clone()));
+        Some(deadline)
+    }
+
+    fn call_reaper(&mut self, at: Tick, effects: &mut Effects) {
+        effects.call_reaper |= at < self.due;
+        self.due = self.due.min(at);
+    }
+
+    #[inline]
+    fn lifetime_from(&self, now: Tick) -> Tick {
+        self.ttl.map_or(NEVER, |ttl| now + ttl)
+    }
+
+    #[cold]
+    fn shrink(&mut self) {
+        let rehash = |entry: &Entry| self.hasher.hash_one(entry.name.as_str());
+        self.entries.shrink_to(self.entries.len() * 2, rehash);
+    }
+}

@@ -1,0 +1,1 @@
+//! The fenced-lock contract as a test suite for any backend.

@@ -1,0 +1,1 @@
+//! Runnable programs, and the examples of the docs as doctests.
