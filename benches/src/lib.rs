@@ -1,1 +1,0 @@
-//! Side-by-side benchmarks against other lock crates.
