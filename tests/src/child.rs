@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+use rustix::{
+    io::retry_on_intr,
+    process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid},
+};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
     process::{ChildStdin, ChildStdout, Command},
@@ -98,6 +101,13 @@ impl Child {
         self.input = None;
         let status = timeout(PATIENCE, self.process.wait()).await;
         status.expect("the child exits").expect("it is our child")
+    }
+
+    /// As [`finish`](Self::finish) for a `Drop`, which can neither await nor panic.
+    pub(crate) fn finish_blocking(&mut self) {
+        self.input = None;
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let _ = retry_on_intr(|| waitid(WaitId::Pid(self.pid), options));
     }
 
     fn signal(&self, signal: Signal) {

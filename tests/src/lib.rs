@@ -1,10 +1,22 @@
 //! Support for tests across crates, processes and real servers.
 //!
+//! - [`Kind::database`]: an empty database on a server that `tests/with-servers` shares out.
+//! - [`Server`]: a private server, which a test may crash.
+//! - [`Proxy`]: a network that a test may silence or cut.
+//! - [`child::Child`]: a worker process, which a test may stop or kill.
+//!
 //! Everything here panics where it cannot do as asked, which fails the test that called it.
 
 use std::time::Duration;
 
 pub mod child;
+mod database;
+mod proxy;
+mod server;
+
+pub use database::{Database, PoolMode};
+pub use proxy::Proxy;
+pub use server::{Kind, Server};
 
 /// How long to wait for what must happen: long enough for a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);
