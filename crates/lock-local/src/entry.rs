@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use compact_str::CompactString;
 use lock_core::Fence;
-use smol_str::SmolStr;
 
 use crate::sync::{Arc, Notify};
 
@@ -18,14 +18,16 @@ pub(crate) type Owner = u64;
 
 pub(crate) const FIRST_TICKET: Owner = 1 << 63;
 
-/// A name, which is inline up to 23 bytes, and its hash.
-pub(crate) struct Key {
-    pub(crate) name: SmolStr,
+/// A name and its hash.
+#[derive(Clone, Copy)]
+pub(crate) struct Key<'a> {
+    pub(crate) name: &'a str,
     pub(crate) hash: u64,
 }
 
 pub(crate) struct Entry {
-    pub(crate) name: SmolStr,
+    /// Inline up to 24 bytes.
+    pub(crate) name: CompactString,
     /// The holder, or the waiter that was handed the name and has yet to claim it.
     pub(crate) owner: Owner,
     pub(crate) deadline: Tick,

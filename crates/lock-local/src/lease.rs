@@ -1,6 +1,7 @@
 use std::{fmt, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use async_trait::async_trait;
+use compact_str::CompactString;
 use lock_core::{Deadliner, Fence, Lease, LockError, Loss, Result, backend::Events};
 use tokio::time::Instant;
 
@@ -19,7 +20,8 @@ const EXPIRED: u8 = 2;
 #[must_use = "dropping a lease releases its lock"]
 pub struct LocalLease {
     shard: Arc<Shard>,
-    key: Key,
+    name: CompactString,
+    hash: u64,
     fence: Fence,
     granted: Tick,
     // Both change only while the table is locked, which is what orders them.
@@ -29,18 +31,27 @@ pub struct LocalLease {
 
 impl LocalLease {
     #[inline]
-    pub(crate) fn new(shard: Arc<Shard>, key: Key, grant: Grant, waited: Duration) -> Self {
+    pub(crate) fn new(shard: &Arc<Shard>, key: Key, grant: Grant, waited: Duration) -> Self {
         let lease = Self {
-            shard,
-            key,
+            name: key.name.into(),
+            hash: key.hash,
             fence: grant.fence,
             granted: grant.at,
             deadline: AtomicI64::new(grant.deadline),
             state: AtomicU8::new(HELD),
+            shard: Arc::clone(shard),
         };
         // Only now, so that a subscriber that panics cannot leak the lock.
-        EVENTS.granted(&lease.key.name, lease.fence, waited);
+        EVENTS.granted(key.name, lease.fence, waited);
         lease
+    }
+
+    #[inline]
+    fn key(&self) -> Key<'_> {
+        Key {
+            name: &self.name,
+            hash: self.hash,
+        }
     }
 
     fn expiry(&self) -> Option<Tick> {
@@ -62,7 +73,7 @@ impl LocalLease {
         rule: impl FnOnce(&mut Table, Tick, &mut Effects) -> Option<R>,
     ) -> Result<R, Loss> {
         let now = self.now();
-        let (result, before, after) = self.shard.apply(&self.key, |table, effects| {
+        let (result, before, after) = self.shard.apply(self.key(), |table, effects| {
             let before = self.state.load(Relaxed);
             let result = rule(table, now, effects);
             if result.is_none() && before == HELD {
@@ -76,28 +87,28 @@ impl LocalLease {
         };
         if after != before {
             let held = Duration::from_nanos((now - self.granted).try_into().unwrap_or(0));
-            EVENTS.ended(&self.key.name, self.fence, reason, held);
+            EVENTS.ended(&self.name, self.fence, reason, held);
         }
         result.ok_or(reason)
     }
 
     fn end(&self) -> Result<bool, Loss> {
         self.apply(|table, now, effects| {
-            table.held(&self.key, self.fence.get(), now, effects)?;
+            table.held(self.key(), self.fence.get(), now, effects)?;
             self.state.store(RELEASED, Relaxed);
-            Some(table.leave(&self.key, self.fence.get(), || now, effects))
+            Some(table.leave(self.key(), self.fence.get(), || now, effects))
         })
     }
 
     fn not_held(&self, operation: &'static str, reason: Loss) -> LockError {
-        LockError::not_held(operation, &self.key.name, self.fence, reason)
+        LockError::not_held(operation, &self.name, self.fence, reason)
     }
 }
 
 #[async_trait]
 impl Lease for LocalLease {
     fn name(&self) -> &str {
-        &self.key.name
+        &self.name
     }
 
     fn fence(&self) -> Fence {
@@ -110,7 +121,7 @@ impl Lease for LocalLease {
 
     async fn extend(&self) -> Result<()> {
         self.apply(|table, now, effects| {
-            let deadline = table.extend(&self.key, self.fence.get(), now, effects)?;
+            let deadline = table.extend(self.key(), self.fence.get(), now, effects)?;
             self.deadline.store(deadline, Relaxed);
             Some(())
         })
@@ -126,7 +137,7 @@ impl Lease for LocalLease {
 
     async fn lost(&self) -> LockError {
         let watchers = self.apply(|table, now, effects| {
-            let entry = table.held(&self.key, self.fence.get(), now, effects)?;
+            let entry = table.held(self.key(), self.fence.get(), now, effects)?;
             let watchers = &mut entry.audience().watchers;
             Some(Arc::clone(
                 watchers.get_or_insert_with(|| Arc::new(Notify::new())),
@@ -138,7 +149,7 @@ impl Lease for LocalLease {
                 // Listen, then check. The timer is our own, because a lease can outlive its locker.
                 let ended = watchers.notified();
                 let deadline = self.apply(|table, now, effects| {
-                    table.held(&self.key, self.fence.get(), now, effects)?;
+                    table.held(self.key(), self.fence.get(), now, effects)?;
                     Some(self.expiry())
                 });
                 match deadline {
@@ -171,7 +182,7 @@ impl Drop for LocalLease {
         if Events::warn_wanted() {
             let _ = self.end();
         } else {
-            self.shard.leave(&self.key, self.fence.get());
+            self.shard.leave(self.key(), self.fence.get());
         }
     }
 }

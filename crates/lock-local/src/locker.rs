@@ -3,7 +3,7 @@ use std::{fmt, time::Duration};
 use async_trait::async_trait;
 use lock_core::{
     Lease, LockError, Locker, Result,
-    backend::{FOREVER, Stopwatch},
+    backend::{FOREVER, Stopwatch, check_name},
 };
 
 use crate::{entry::Tick, lease::LocalLease, shard::EVENTS, shards::Shards, sync::Arc};
@@ -45,11 +45,16 @@ impl LocalLocker {
     /// [`LockError::NameRejected`].
     #[inline]
     pub async fn acquire(&self, name: &str) -> Result<LocalLease> {
-        let key = self.0.key(name)?;
-        let wait = Stopwatch::start();
-        let grant = self.0.take(&key, || EVENTS.waiting(name)).await;
-        let shard = Arc::clone(self.0.shard(&key));
-        Ok(LocalLease::new(shard, key, grant, wait.elapsed()))
+        check_name(name)?;
+        let key = self.0.key(name);
+        let (grant, waited) = match self.0.take(key) {
+            Ok(grant) => (grant, Duration::ZERO),
+            Err(mut waiter) => {
+                let wait = Stopwatch::start();
+                (waiter.wait(|| EVENTS.waiting(name)).await, wait.elapsed())
+            }
+        };
+        Ok(LocalLease::new(self.0.shard(key), key, grant, waited))
     }
 
     /// [`Locker::try_acquire`] without boxing. It is ready at its first poll.
@@ -59,11 +64,10 @@ impl LocalLocker {
     /// [`LockError::NameRejected`].
     #[inline]
     pub async fn try_acquire(&self, name: &str) -> Result<Option<LocalLease>> {
-        let key = self.0.key(name)?;
-        Ok(self.0.try_take(&key).map(|grant| {
-            let shard = Arc::clone(self.0.shard(&key));
-            LocalLease::new(shard, key, grant, Duration::ZERO)
-        }))
+        check_name(name)?;
+        let key = self.0.key(name);
+        let lease = |grant| LocalLease::new(self.0.shard(key), key, grant, Duration::ZERO);
+        Ok(self.0.try_take(key).map(lease))
     }
 }
 

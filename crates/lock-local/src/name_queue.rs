@@ -1,6 +1,7 @@
 use std::fmt;
 
-use lock_core::Result;
+use compact_str::CompactString;
+use lock_core::{Result, backend::check_name};
 
 use crate::{
     entry::{Key, Owner},
@@ -20,7 +21,8 @@ pub struct NameQueue(Arc<Shards>);
 #[must_use = "dropping a turn lets the next waiter in"]
 pub struct Turn {
     shard: Arc<Shard>,
-    key: Key,
+    name: CompactString,
+    hash: u64,
     owner: Owner,
 }
 
@@ -31,9 +33,13 @@ impl NameQueue {
     /// # Errors
     ///
     /// [`NameRejected`](lock_core::LockError::NameRejected).
-    pub async fn enter(&self, name: &str, waiting: impl FnOnce()) -> Result<Turn> {
-        let key = self.0.key(name)?;
-        let grant = self.0.take(&key, waiting).await;
+    pub async fn enter(&self, name: &str, waiting: impl FnMut()) -> Result<Turn> {
+        check_name(name)?;
+        let key = self.0.key(name);
+        let grant = match self.0.take(key) {
+            Ok(grant) => grant,
+            Err(mut waiter) => waiter.wait(waiting).await,
+        };
         Ok(self.turn(key, grant))
     }
 
@@ -43,14 +49,16 @@ impl NameQueue {
     ///
     /// [`NameRejected`](lock_core::LockError::NameRejected).
     pub fn try_enter(&self, name: &str) -> Result<Option<Turn>> {
-        let key = self.0.key(name)?;
-        Ok(self.0.try_take(&key).map(|grant| self.turn(key, grant)))
+        check_name(name)?;
+        let key = self.0.key(name);
+        Ok(self.0.try_take(key).map(|grant| self.turn(key, grant)))
     }
 
     fn turn(&self, key: Key, grant: Grant) -> Turn {
         Turn {
-            shard: Arc::clone(self.0.shard(&key)),
-            key,
+            shard: Arc::clone(self.0.shard(key)),
+            name: key.name.into(),
+            hash: key.hash,
             owner: grant.fence.get(),
         }
     }
@@ -65,13 +73,14 @@ impl Default for NameQueue {
 impl Turn {
     /// The name whose turn this is.
     pub fn name(&self) -> &str {
-        &self.key.name
+        &self.name
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.shard.leave(&self.key, self.owner);
+        let (name, hash) = (self.name(), self.hash);
+        self.shard.leave(Key { name, hash }, self.owner);
     }
 }
 

@@ -32,20 +32,16 @@ impl Shard {
 
     /// Runs a rule on one name, unlocks, and then wakes whom the rule says.
     #[inline]
-    pub(crate) fn apply<R>(
-        &self,
-        key: &Key,
-        rule: impl FnOnce(&mut Table, &mut Effects) -> R,
-    ) -> R {
+    pub(crate) fn apply<R>(&self, key: Key, rule: impl FnOnce(&mut Table, &mut Effects) -> R) -> R {
         let mut effects = Effects::default();
         let result = self.with_table(|table| rule(table, &mut effects));
-        carry_out(key, effects);
+        carry_out(key.name, effects);
         result
     }
 
     /// See [`Table::leave`].
     #[inline]
-    pub(crate) fn leave(&self, key: &Key, owner: Owner) -> bool {
+    pub(crate) fn leave(&self, key: Key, owner: Owner) -> bool {
         self.apply(key, |table, effects| {
             table.leave(key, owner, || self.clock.now(), effects)
         })
@@ -55,15 +51,15 @@ impl Shard {
     pub(crate) fn reap(&self) -> Tick {
         let now = self.clock.now();
         let (reaped, due) = self.with_table(|table| table.reap(now));
-        for (key, effects) in reaped {
-            carry_out(&key, effects);
+        for (name, effects) in reaped {
+            carry_out(&name, effects);
         }
         due
     }
 }
 
-#[inline]
-fn carry_out(key: &Key, effects: Effects) {
+#[inline(always)]
+fn carry_out(name: &str, effects: Effects) {
     if let Some(watchers) = effects.watchers {
         watchers.notify_waiters();
     }
@@ -71,6 +67,6 @@ fn carry_out(key: &Key, effects: Effects) {
         next.notify_one();
     }
     if let Some(fence) = effects.expired {
-        EVENTS.expired(&key.name, fence, effects.taken);
+        EVENTS.expired(name, fence, effects.taken);
     }
 }

@@ -1,22 +1,24 @@
 //! The tables of one locker, and the wait for a name.
 
-use std::{future::poll_fn, hash::BuildHasher, task::Poll};
-
-use lock_core::{
-    Fence, Result,
-    backend::{Events, check_name},
+use std::{
+    hash::BuildHasher,
+    task::{Context, Waker},
 };
-use smol_str::SmolStr;
+
+use lock_core::{Fence, backend::Events};
 use tokio::task::coop;
 
 use crate::{
     clock::Clock,
-    entry::{Key, Owner, Tick},
+    entry::{Effects, Key, Owner, Tick},
     reaper::Reaper,
     shard::Shard,
-    sync::{Arc, Hasher, Notify, SHARDS},
-    table::Grant,
+    sync::{Arc, Hasher, SHARDS},
+    table::{Grant, Place, Table},
 };
+
+/// Tokio's budget is made for operations like a socket read, which take as long as many grants.
+const GRANTS_PER_BUDGET_UNIT: u64 = 16;
 
 pub(crate) struct Shards {
     /// Each has a count of its own, so that leases on different names share no cache line.
@@ -42,80 +44,69 @@ impl Shards {
     }
 
     #[inline]
-    pub(crate) fn key(&self, name: &str) -> Result<Key> {
-        check_name(name)?;
-        Ok(Key {
-            hash: self.hasher.hash_one(name),
-            name: SmolStr::new(name),
-        })
+    pub(crate) fn key<'a>(&self, name: &'a str) -> Key<'a> {
+        let hash = self.hasher.hash_one(name);
+        Key { name, hash }
     }
 
     #[inline]
-    pub(crate) fn shard(&self, key: &Key) -> &Arc<Shard> {
+    pub(crate) fn shard(&self, key: Key) -> &Arc<Shard> {
         // The table uses the lowest and the highest bits of the hash.
         &self.shards[(key.hash >> 32) as usize % SHARDS]
     }
 
     /// Takes the name if it is free.
     #[inline]
-    pub(crate) fn try_take(&self, key: &Key) -> Option<Grant> {
-        self.take_or(key, None, None).ok()
+    pub(crate) fn try_take(&self, key: Key) -> Option<Grant> {
+        self.take_or(key, None, |_, _| ()).ok()
     }
 
-    /// Takes the name, after those who already wait for it. `waiting` is called if there is a wait.
+    /// Takes the name if it is free, and else joins its queue. Not async, since building and moving
+    /// a future costs about as much as an uncontended grant.
     #[inline]
-    pub(crate) async fn take(&self, key: &Key, waiting: impl FnOnce()) -> Grant {
+    pub(crate) fn take<'a>(&'a self, key: Key<'a>) -> Result<Grant, Waiter<'a>> {
         // A loop of uncontended grants must not keep its thread from other tasks. A caller that has
         // to wait yields anyway, and so keeps the place that its first poll gives it.
-        poll_fn(|cx| match coop::poll_proceed(cx) {
-            Poll::Ready(budget) => {
-                budget.made_progress();
-                Poll::Ready(())
+        let place = if coop::has_budget_remaining() || self.is_taken(key) {
+            match self.take_or_queue(key, None) {
+                Ok(grant) => {
+                    if grant.fence.get().is_multiple_of(GRANTS_PER_BUDGET_UNIT) {
+                        spend_budget();
+                    }
+                    return Ok(grant);
+                }
+                Err(place) => Some(place),
             }
-            Poll::Pending if self.is_taken(key) => Poll::Ready(()),
-            Poll::Pending => Poll::Pending,
-        })
-        .await;
-        if let Some(grant) = self.try_take(key) {
-            return grant;
-        }
-        waiting();
-        self.wait(key).await
-    }
-
-    async fn wait(&self, key: &Key) -> Grant {
-        let signal = Arc::new(Notify::new());
-        let mut place = Place {
-            shard: self.shard(key),
-            key,
-            ticket: None,
+        } else {
+            None
         };
-        loop {
-            // Refused after a signal means that the hand-over lapsed unclaimed: queue again.
-            match self.take_or(key, place.ticket.take(), Some(&signal)) {
-                Ok(grant) => return grant,
-                Err(ticket) => place.ticket = ticket,
-            }
-            if self.ttl.is_some() {
-                self.reaper.run_here();
-            }
-            signal.notified().await;
-        }
+        Err(Waiter {
+            shards: self,
+            key,
+            place,
+        })
     }
 
-    /// Takes the name, or else joins its queue if there is a `signal` to be woken by.
-    #[inline]
-    fn take_or(
+    #[inline(always)]
+    fn take_or_queue(&self, key: Key, ticket: Option<Owner>) -> Result<Grant, Place> {
+        self.take_or(key, ticket, |table, effects| table.enqueue(key, effects))
+    }
+
+    /// Takes the name, or else runs `refused` in the same step.
+    #[inline(always)]
+    fn take_or<R>(
         &self,
-        key: &Key,
+        key: Key,
         ticket: Option<Owner>,
-        signal: Option<&Arc<Notify>>,
-    ) -> Result<Grant, Option<Owner>> {
+        refused: impl FnOnce(&mut Table, &mut Effects) -> R,
+    ) -> Result<Grant, R> {
         let now = self.now();
         let (outcome, call_reaper) = self.shard(key).apply(key, |table, effects| {
             let grant = table.take(key, ticket, now, effects);
-            let queue = || signal.map(|signal| table.enqueue(key, Arc::clone(signal), effects));
-            (grant.ok_or_else(queue), effects.call_reaper)
+            (
+                grant.ok_or_else(|| refused(table, effects)),
+                effects.call_reaper,
+            )
         });
         if call_reaper {
             self.reaper.call();
@@ -134,23 +125,53 @@ impl Shards {
     }
 
     #[cold]
-    fn is_taken(&self, key: &Key) -> bool {
+    fn is_taken(&self, key: Key) -> bool {
         self.shard(key)
             .with_table(|table| table.entry(key).is_some())
     }
 }
 
-/// A waiter's place in a queue. Dropped, it leaves, and passes on the name if it was handed that.
-struct Place<'a> {
-    shard: &'a Shard,
-    key: &'a Key,
-    ticket: Option<Owner>,
+fn spend_budget() {
+    let budget = coop::poll_proceed(&mut Context::from_waker(Waker::noop()));
+    let _ = budget.map(|budget| budget.made_progress());
 }
 
-impl Drop for Place<'_> {
+/// A caller that did not get its name at once. Dropped, it leaves the queue, and passes the name on
+/// if it was handed that.
+pub(crate) struct Waiter<'a> {
+    shards: &'a Shards,
+    key: Key<'a>,
+    /// `None` for one that only has to let other tasks run first.
+    place: Option<Place>,
+}
+
+impl Waiter<'_> {
+    /// Waits for the name, and calls `waiting` on taking a place in its queue.
+    pub(crate) async fn wait(&mut self, mut waiting: impl FnMut()) -> Grant {
+        loop {
+            if let Some(place) = &self.place {
+                waiting();
+                if self.shards.ttl.is_some() {
+                    self.shards.reaper.run_here();
+                }
+                place.signal.notified().await;
+            } else {
+                coop::consume_budget().await;
+            }
+            // This is refused if the hand-over lapsed unclaimed, and the waiter then queues again.
+            let ticket = self.place.take().map(|place| place.ticket);
+            match self.shards.take_or_queue(self.key, ticket) {
+                Ok(grant) => return grant,
+                Err(place) => self.place = Some(place),
+            }
+        }
+    }
+}
+
+impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        if let Some(ticket) = self.ticket {
-            self.shard.leave(self.key, ticket);
+        if let Some(place) = &self.place {
+            self.shards.shard(self.key).leave(self.key, place.ticket);
         }
     }
 }

@@ -10,9 +10,9 @@
 
 use std::{collections::BTreeSet, hash::BuildHasher};
 
+use compact_str::CompactString;
 use hashbrown::{HashTable, hash_table};
 use lock_core::Fence;
-use smol_str::SmolStr;
 
 use crate::{
     entry::{Effects, Entry, FIRST_TICKET, Key, NEVER, Owner, Tick},
@@ -30,6 +30,13 @@ pub(crate) struct Grant {
     pub(crate) deadline: Tick,
 }
 
+/// A place in a queue.
+pub(crate) struct Place {
+    pub(crate) ticket: Owner,
+    /// Given when the name is handed to this ticket.
+    pub(crate) signal: Arc<Notify>,
+}
+
 // The fields that every grant touches come first, to share a cache line with the mutex.
 #[repr(C)]
 pub(crate) struct Table {
@@ -41,7 +48,7 @@ pub(crate) struct Table {
     ttl: Option<Tick>,
     hasher: Hasher,
     next_ticket: Owner,
-    timers: BTreeSet<(Tick, SmolStr)>,
+    timers: BTreeSet<(Tick, CompactString)>,
 }
 
 impl Table {
@@ -62,7 +69,7 @@ impl Table {
     #[inline]
     pub(crate) fn take(
         &mut self,
-        key: &Key,
+        key: Key,
         ticket: Option<Owner>,
         now: Tick,
         effects: &mut Effects,
@@ -77,7 +84,7 @@ impl Table {
         {
             hash_table::Entry::Vacant(slot) => {
                 slot.insert(Entry {
-                    name: key.name.clone(),
+                    name: key.name.into(),
                     owner: fence.get(),
                     deadline,
                     audience: None,
@@ -111,7 +118,7 @@ impl Table {
     #[cold]
     fn take_over(
         &mut self,
-        key: &Key,
+        key: Key,
         ticket: Option<Owner>,
         now: Tick,
         effects: &mut Effects,
@@ -121,22 +128,18 @@ impl Table {
         self.take(key, ticket, now, effects)
     }
 
-    /// Joins the queue of a name that `take` has just refused. `signal` is notified at its turn.
-    pub(crate) fn enqueue(
-        &mut self,
-        key: &Key,
-        signal: Arc<Notify>,
-        effects: &mut Effects,
-    ) -> Owner {
+    /// Joins the queue of a name that `take` has just refused.
+    pub(crate) fn enqueue(&mut self, key: Key, effects: &mut Effects) -> Place {
+        let signal = Arc::new(Notify::new());
         let ticket = self.next_ticket;
         self.next_ticket += 1;
         if let Some(entry) = self.entry(key) {
-            entry.audience().queue.insert(ticket, signal);
+            entry.audience().queue.insert(ticket, Arc::clone(&signal));
         }
         if let Some(deadline) = self.set_timer(key) {
             self.call_reaper(deadline, effects);
         }
-        ticket
+        Place { ticket, signal }
     }
 
     /// Gives up whatever `owner` has: the name, which goes to the next waiter, or a place in its
@@ -144,7 +147,7 @@ impl Table {
     #[inline]
     pub(crate) fn leave(
         &mut self,
-        key: &Key,
+        key: Key,
         owner: Owner,
         now: impl FnOnce() -> Tick,
         effects: &mut Effects,
@@ -168,7 +171,7 @@ impl Table {
                 return true;
             }
             if let Some(timer) = audience.timer {
-                self.timers.remove(&(timer, key.name.clone()));
+                self.timers.remove(&(timer, key.name.into()));
             }
         }
         slot.remove();
@@ -181,7 +184,7 @@ impl Table {
     /// The entry, if `owner` still has the name.
     pub(crate) fn held(
         &mut self,
-        key: &Key,
+        key: Key,
         owner: Owner,
         now: Tick,
         effects: &mut Effects,
@@ -194,7 +197,7 @@ impl Table {
     /// Gives `owner` a full lifetime, if it still has the name, and returns the new deadline.
     pub(crate) fn extend(
         &mut self,
-        key: &Key,
+        key: Key,
         owner: Owner,
         now: Tick,
         effects: &mut Effects,
@@ -207,7 +210,7 @@ impl Table {
     }
 
     /// Ends the owners whose deadlines have come. Returns what that did, and when to come again.
-    pub(crate) fn reap(&mut self, now: Tick) -> (Vec<(Key, Effects)>, Tick) {
+    pub(crate) fn reap(&mut self, now: Tick) -> (Vec<(CompactString, Effects)>, Tick) {
         let mut names = Vec::new();
         while self.timers.first().is_some_and(|(at, _)| *at <= now) {
             names.extend(self.timers.pop_first().map(|(_, name)| name));
@@ -217,13 +220,13 @@ impl Table {
         }
         let reaped = names.into_iter().map(|name| {
             let hash = self.hasher.hash_one(name.as_str());
-            let (key, mut effects) = (Key { name, hash }, Effects::default());
-            if let Some(audience) = self.entry(&key).and_then(|entry| entry.audience.as_mut()) {
+            let (key, mut effects) = (Key { name: &name, hash }, Effects::default());
+            if let Some(audience) = self.entry(key).and_then(|entry| entry.audience.as_mut()) {
                 audience.timer.take_if(|at| *at <= now);
             }
-            self.settle(&key, now, &mut effects);
-            self.set_timer(&key);
-            (key, effects)
+            self.settle(key, now, &mut effects);
+            self.set_timer(key);
+            (name, effects)
         });
         let reaped = reaped.collect();
         let next_timer = self.timers.first().map_or(NEVER, |(at, _)| *at);
@@ -236,13 +239,13 @@ impl Table {
         self.due = NEVER;
     }
 
-    pub(crate) fn entry(&mut self, key: &Key) -> Option<&mut Entry> {
+    pub(crate) fn entry(&mut self, key: Key) -> Option<&mut Entry> {
         self.entries
             .find_mut(key.hash, |entry| entry.name == key.name)
     }
 
     /// Lists the names past their deadline, and plans the next sweep.
-    fn sweep(&mut self, now: Tick, expired: &mut Vec<SmolStr>) {
+    fn sweep(&mut self, now: Tick, expired: &mut Vec<CompactString>) {
         let renewed = self.lifetime_from(now);
         let mut earliest = NEVER;
         for entry in &self.entries {
@@ -260,7 +263,7 @@ impl Table {
     }
 
     /// Ends the name's owner if its deadline has come.
-    fn settle(&mut self, key: &Key, now: Tick, effects: &mut Effects) {
+    fn settle(&mut self, key: Key, now: Tick, effects: &mut Effects) {
         if let Some(entry) = self.entry(key).filter(|entry| entry.deadline <= now) {
             let owner = entry.owner;
             effects.expired = Fence::new(owner);
@@ -269,14 +272,14 @@ impl Table {
     }
 
     /// Gives the name a timer if it needs one and has none, and returns its time.
-    fn set_timer(&mut self, key: &Key) -> Option<Tick> {
+    fn set_timer(&mut self, key: Key) -> Option<Tick> {
         let entry = self.entry(key)?;
         let deadline = entry.deadline;
         if deadline == NEVER || !entry.has_waiters() || entry.audience().timer.is_some() {
             return None;
         }
         entry.audience().timer = Some(deadline);
-        self.timers.insert((deadline, key.name.clone()));
+        self.timers.insert((deadline, key.name.into()));
         Some(deadline)
     }
 
