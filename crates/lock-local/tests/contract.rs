@@ -1,0 +1,32 @@
+//! The contract suite on both kinds of local locker.
+
+use std::time::Duration;
+
+use lock_core::Locker;
+use lock_local::LocalLocker;
+use lock_testkit::{Expires, Fixture, suite};
+
+struct Local<const EXPIRES: bool, const PAUSED: bool>(LocalLocker);
+
+impl<const EXPIRES: bool, const PAUSED: bool> Fixture for Local<EXPIRES, PAUSED> {
+    const HAS_DEADLINE: bool = EXPIRES;
+    const PAUSE_TIME: bool = PAUSED;
+
+    async fn create(ttl: Duration) -> Self {
+        Self(if EXPIRES {
+            LocalLocker::new(ttl).unwrap()
+        } else {
+            LocalLocker::without_expiry()
+        })
+    }
+
+    async fn locker(&self) -> impl Locker + 'static {
+        self.0.clone()
+    }
+}
+
+impl Expires for Local<true, true> {}
+
+suite! { mod expiring for Local<true, true>: expiry }
+suite! { mod without_expiry for Local<false, true> }
+suite! { mod on_two_threads for Local<true, false> }

@@ -1,0 +1,112 @@
+/// Generates a module with one `#[test]` for each case of the suite.
+///
+/// ```text
+/// suite! { mod local for Local }
+/// suite! { #[ignore = "needs a server"] mod remote for Remote: loss, failure, leftovers }
+/// ```
+///
+/// Attributes go on every test. After the colon come the [groups](crate#groups) that the fixture
+/// opts into, besides the cases that every backend must pass.
+#[macro_export]
+macro_rules! suite {
+    ($(#[$attr:meta])* mod $module:ident for $fixture:ty $(: $($group:ident),+ $(,)?)?) => {
+        $crate::suite!(@module [$(#[$attr])*] $module $fixture: contract $($($group)+)?);
+    };
+    (@module $attrs:tt $module:ident $fixture:ty: $($group:ident)+) => {
+        mod $module {
+            #[allow(unused_imports)]
+            use super::*;
+            $($crate::suite!(@$group $attrs $fixture);)+
+        }
+    };
+    (@cases $attrs:tt $fixture:ty, $ttl:expr, $file:ident: $($case:ident)+) => {
+        $($crate::suite!(@case $attrs $fixture, $ttl, $file $case);)+
+    };
+    (@case [$($attr:tt)*] $fixture:ty, $ttl:expr, $file:ident $case:ident) => {
+        #[test]
+        $($attr)*
+        fn $case() {
+            $crate::run::<$fixture>($ttl, async |kit| $crate::cases::$file::$case(kit).await);
+        }
+    };
+
+    (@contract $attrs:tt $fixture:ty) => {
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, grants:
+            a_held_name_is_refused_until_released
+            acquire_waits_for_the_holder
+            competing_tasks_never_overlap
+            names_are_compared_byte_for_byte
+            the_shortest_names_work
+            empty_and_overlong_names_are_rejected
+            fences_rise_with_every_grant
+            fences_start_at_the_wall_clock
+            waiters_are_served_in_order
+            try_acquire_does_not_jump_the_queue
+            a_busy_locker_does_not_starve_another
+        );
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, leases:
+            a_released_lease_is_over
+            a_released_lease_cannot_free_the_next
+            extend_keeps_the_lock_and_the_fence
+            the_deadline_is_as_declared
+            release_wakes_every_watcher
+            dropping_a_lease_frees_it
+            a_panic_on_another_thread_frees_the_lease
+            a_lease_can_be_dropped_after_its_runtime
+            a_lease_outlives_its_locker
+        );
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, cancellation:
+            acquire_can_be_dropped_at_every_poll
+            try_acquire_can_be_dropped_at_every_poll
+            a_waiter_can_be_dropped_at_every_poll
+            extend_and_release_can_be_dropped_at_every_poll
+            a_waiter_dropped_before_the_release_is_skipped
+            a_waiter_dropped_after_the_release_passes_it_on
+            aborted_waiters_leave_no_task
+            ending_a_lease_races_its_renewal
+        );
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, helpers:
+            acquire_timeout_gives_up_and_holds_nothing
+            acquire_timeout_takes_any_duration
+            acquire_all_finishes_in_any_order
+            a_cancelled_acquire_all_holds_nothing
+            with_lock_holds_the_name_while_it_works
+            with_lock_frees_on_error_panic_and_abort
+            keep_alive_hands_the_lease_back_held
+        );
+    };
+    (@expiry $attrs:tt $fixture:ty) => {
+        $crate::suite!(@cases $attrs $fixture, <$fixture as $crate::Expires>::TTL, expiry:
+            a_lease_is_over_at_its_deadline
+            extend_gives_a_full_lifetime_from_now
+            a_waiter_takes_over_for_good
+            a_long_wait_ends_with_a_full_lifetime
+            an_unpolled_grant_lapses_and_queues_again
+            with_lock_renews_while_it_works
+            acquire_all_renews_while_it_waits
+        );
+    };
+    (@loss $attrs:tt $fixture:ty) => {
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, loss:
+            a_loss_is_signalled_and_final
+            extend_and_release_notice_a_loss
+            a_lost_lease_cannot_disturb_the_next
+            the_locker_grants_a_lost_name_again
+            with_lock_drops_the_work_on_a_loss
+            keep_alive_cancels_its_token_on_a_loss
+            a_set_is_lost_with_any_of_its_names
+        );
+    };
+    (@failure $attrs:tt $fixture:ty) => {
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, failure:
+            a_failed_acquire_does_not_spoil_the_next
+            a_failure_is_not_reported_as_contention
+        );
+    };
+    (@leftovers $attrs:tt $fixture:ty) => {
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, leftovers:
+            entries_follow_the_names_in_use
+            cancelled_and_refused_calls_leave_no_entry
+        );
+    };
+}
