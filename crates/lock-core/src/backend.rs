@@ -1,4 +1,4 @@
-//! What every backend needs: the name rule, safe time arithmetic and the tracing events.
+//! What backends and adapters need: the name rule, safe time arithmetic, renewal and tracing.
 //!
 //! Events have the target `fenced_lock` and the fields `backend` and `name`, which is escaped.
 //! Without a subscriber, each costs one relaxed load and reads no clock.
@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::{Level, debug, level_filters::LevelFilter, warn};
 
+pub use crate::renew::while_held;
 use crate::{Fence, LockError, Loss, MAX_NAME_BYTES, Result};
 
 /// Thirty years. Cap a caller's `Duration` at this before adding it to an `Instant`.
