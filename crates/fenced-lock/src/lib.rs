@@ -14,6 +14,8 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "axum")]
+pub use lock_axum as axum;
 pub use lock_core::*;
 #[cfg(feature = "local")]
 pub use lock_local::{LocalLease, LocalLocker};

@@ -1,0 +1,174 @@
+//! The course of one request: name, acquire, handler, release.
+
+use std::{
+    convert::Infallible,
+    fmt,
+    future::poll_fn,
+    panic::{AssertUnwindSafe, resume_unwind},
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use axum::{
+    extract::{FromRequestParts, Request},
+    http::Method,
+    response::{IntoResponse, Response},
+};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, poll_immediate},
+};
+use lock_core::LockError;
+use tokio::task::{JoinError, JoinHandle};
+use tokio_util::task::TaskTracker;
+use tower_service::Service;
+use tracing::Instrument;
+
+use crate::{
+    LockLayer, LockRejection, body,
+    hold::{Hold, acquire},
+    locked::Grant,
+};
+
+/// The service that [`LockLayer`] makes. It is always ready: a request claims capacity in the
+/// inner service only once it has its lock.
+pub struct LockService<S, X, T = ()>(Arc<Route<S, X, T>>);
+
+struct Route<S, X, T> {
+    layer: LockLayer<X, T>,
+    inner: S,
+}
+
+impl<S, X, T> LockService<S, X, T> {
+    pub(crate) fn new(layer: LockLayer<X, T>, inner: S) -> Self {
+        Self(Arc::new(Route { layer, inner }))
+    }
+}
+
+impl<S, X, T> Service<Request> for LockService<S, X, T>
+where
+    S: Service<Request, Response: IntoResponse, Error = Infallible, Future: Send>,
+    S: Clone + Send + Sync + 'static,
+    X: FromRequestParts<T> + 'static,
+    T: Send + Sync + 'static,
+{
+    type Response = Response;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        let route = Arc::clone(&self.0);
+        let (mut parts, body) = request.into_parts();
+        Box::pin(async move {
+            let Route { layer, inner } = &*route;
+            let name = match X::from_request_parts(&mut parts, &layer.state).await {
+                Ok(extracted) => (layer.name)(extracted),
+                Err(rejection) => return Ok(rejection.into_response()),
+            };
+            let lease = match acquire(&*layer.locker, &name, layer.wait).await {
+                Ok(lease) => lease,
+                Err(error) => return Ok((layer.reject)(LockRejection::refused(error))),
+            };
+
+            let outer = parts.extensions.remove::<Arc<Grant>>();
+            let outer = outer.filter(|outer| !outer.ended.is_cancelled());
+            let stacked = outer.is_some();
+            let grant = Arc::new(Grant::new(name, lease.fence(), outer));
+            parts.extensions.insert(Arc::clone(&grant));
+            let hold = Hold::new(grant, lease, layer.max_hold);
+            let request = Request::from_parts(parts, body);
+            let mut section =
+                Box::pin(section(hold, inner.clone(), request, layer.tracker.clone()));
+
+            let outcome = match poll_immediate(&mut section).await {
+                Some(outcome) => outcome,
+                // The outer layer has a task for this, and must be able to stop it by a drop.
+                None if stacked => section.await,
+                // From here on, nothing that happens to this future can stop or stall the handler.
+                None => spawn(layer.tracker.as_ref(), section)
+                    .await
+                    .unwrap_or_else(aborted),
+            };
+            Ok(outcome.unwrap_or_else(&*layer.reject))
+        })
+    }
+}
+
+/// Runs the handler under its lock, then releases the lock or leaves it to a task.
+async fn section<S>(
+    hold: Hold,
+    mut inner: S,
+    request: Request,
+    tracker: Option<TaskTracker>,
+) -> Result<Response, LockRejection>
+where
+    S: Service<Request, Response: IntoResponse, Error = Infallible>,
+{
+    let is_head = request.method() == Method::HEAD;
+    let handler = async move {
+        let Ok(()) = poll_fn(|cx| inner.poll_ready(cx)).await;
+        let Ok(response) = inner.call(request).await;
+        response.into_response()
+    };
+    let mut response = match hold.during(AssertUnwindSafe(handler).catch_unwind()).await {
+        Ok(Ok(response)) => response,
+        Ok(Err(panic)) => {
+            // Awaited, so that the lock is free before an outer layer answers for the panic.
+            let _ = hold.end(Ok(())).await;
+            resume_unwind(panic)
+        }
+        Err(stopped) => return hold.end(Err(stopped)).await,
+    };
+    if is_head {
+        body::discard_stream(&mut response);
+    }
+    if !hold.grant.is_kept() {
+        return hold.end(Ok(response)).await;
+    }
+
+    if let Err(lost) = hold.confirm().await {
+        return hold.end(Err(lost)).await;
+    }
+    let grant = Arc::clone(&hold.grant);
+    let release = spawn(tracker.as_ref(), async move {
+        let outcome = hold.during(hold.grant.until_let_go()).await;
+        hold.end(outcome).await
+    });
+    Ok(body::guard(response, grant, release))
+}
+
+fn spawn<F>(tracker: Option<&TaskTracker>, work: F) -> JoinHandle<F::Output>
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    match tracker {
+        Some(tracker) => tracker.spawn(work.in_current_span()),
+        None => tokio::spawn(work.in_current_span()),
+    }
+}
+
+/// The outcome of a task that panicked, or that its runtime dropped.
+pub(crate) fn aborted<T>(error: JoinError) -> Result<T, LockRejection> {
+    match error.try_into_panic() {
+        Ok(panic) => resume_unwind(panic),
+        Err(cause) => Err(LockRejection::Lost(LockError::backend_failed(
+            "hold", None, cause,
+        ))),
+    }
+}
+
+impl<S, X, T> Clone for LockService<S, X, T> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<S, X, T> fmt::Debug for LockService<S, X, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LockService").field(&self.0.layer).finish()
+    }
+}
