@@ -63,7 +63,7 @@ impl Guarded {
             return Poll::Ready(Ok(()));
         };
         let Poll::Ready(outcome) = release.poll_unpin(cx) else {
-            let held = self.grant.is_kept() && !self.grant.ended.is_cancelled();
+            let held = self.grant.is_kept() && !self.grant.has_ended();
             return if held {
                 Poll::Ready(Ok(()))
             } else {

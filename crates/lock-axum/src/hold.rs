@@ -1,12 +1,8 @@
 //! The life of one request's lease, from the first try to the release.
 
-use std::{
-    pin::{Pin, pin},
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use futures_util::future::poll_immediate;
+use futures_util::future::{BoxFuture, poll_immediate};
 use lock_core::{Lease, LockError, Locker, Result, backend::while_held};
 use tokio::time::{Instant, timeout_at};
 
@@ -47,12 +43,16 @@ pub(crate) struct Hold {
 }
 
 impl Hold {
-    pub(crate) fn new(grant: Arc<Grant>, lease: Box<dyn Lease>, max_hold: Duration) -> Self {
-        let until = Instant::now() + max_hold;
+    pub(crate) fn new(
+        name: String,
+        lease: Box<dyn Lease>,
+        outer: Option<Arc<Grant>>,
+        max_hold: Duration,
+    ) -> Self {
         Self {
-            grant,
+            grant: Arc::new(Grant::new(name, lease.fence(), outer)),
             lease,
-            until,
+            until: Instant::now() + max_hold,
         }
     }
 
@@ -61,15 +61,15 @@ impl Hold {
         &self,
         work: impl Future<Output = T>,
     ) -> Result<T, LockRejection> {
-        match before(|| self.until, pin!(while_held(&*self.lease, work))).await {
-            Some(outcome) => outcome.map_err(|loss| self.lost(loss)),
-            None => Err(LockRejection::HeldTooLong.logged(Some(self.lease.name()))),
+        match timeout_at(self.until, while_held(&*self.lease, work)).await {
+            Ok(outcome) => outcome.map_err(|loss| self.lost(loss)),
+            Err(_) => Err(LockRejection::HeldTooLong.logged(Some(self.lease.name()))),
         }
     }
 
     /// Checks with the backend that the lock is still held.
     pub(crate) async fn confirm(&self) -> Result<(), LockRejection> {
-        self.ask("extend", self.lease.extend().as_mut()).await
+        self.ask("extend", self.lease.extend()).await
     }
 
     /// Releases the lock. `outcome` stays `Ok` only if the lock was held throughout.
@@ -78,18 +78,24 @@ impl Hold {
         outcome: Result<T, LockRejection>,
     ) -> Result<T, LockRejection> {
         // First, so that the work is told before another can hold the lock.
-        self.grant.ended.cancel();
-        let released = self.ask("release", self.lease.release().as_mut()).await;
+        self.grant.end();
+        let released = self.ask("release", self.lease.release()).await;
         outcome.and_then(|value| released.map(|()| value))
     }
 
     async fn ask(
         &self,
         operation: &'static str,
-        call: Pin<&mut (dyn Future<Output = Result<()>> + Send + '_)>,
+        mut call: BoxFuture<'_, Result<()>>,
     ) -> Result<(), LockRejection> {
-        let answer = before(|| self.until.max(Instant::now() + ONE_ANSWER), call).await;
-        let answer = answer.unwrap_or_else(|| Err(no_answer(operation, self.lease.name())));
+        let answer = match poll_immediate(&mut call).await {
+            Some(answer) => answer,
+            None => {
+                let deadline = self.until.max(Instant::now() + ONE_ANSWER);
+                let answer = timeout_at(deadline, call).await;
+                answer.unwrap_or_else(|_| Err(no_answer(operation, self.lease.name())))
+            }
+        };
         answer.map_err(|error| self.lost(error))
     }
 
@@ -100,18 +106,7 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.grant.ended.cancel();
-    }
-}
-
-/// As `timeout_at`, but work that never waits needs neither a clock nor a timer.
-async fn before<F: Future + ?Sized>(
-    deadline: impl FnOnce() -> Instant,
-    mut work: Pin<&mut F>,
-) -> Option<F::Output> {
-    match poll_immediate(&mut work).await {
-        None => timeout_at(deadline(), work).await.ok(),
-        done => done,
+        self.grant.end();
     }
 }
 

@@ -1,8 +1,8 @@
 use std::{
     fmt,
     sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::SeqCst},
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
 };
 
@@ -48,13 +48,13 @@ impl Locked {
     ///
     /// The layer stops the handler and its body then. A task has to stop itself.
     pub async fn lost(&self) {
-        self.grant.ended.cancelled().await;
+        self.grant.token().cancelled().await;
     }
 
     /// A token that is cancelled when [`lost`](Self::lost) resolves, or the lock is released. It
     /// does not keep the lock, and cancelling it yourself does not affect the lock.
     pub fn token(&self) -> CancellationToken {
-        self.grant.ended.child_token()
+        self.grant.token().child_token()
     }
 
     /// Under stacked layers, the lock of the next layer out. This value keeps that one too.
@@ -84,7 +84,7 @@ impl<S: Sync> FromRequestParts<S> for Locked {
         let grant = parts.extensions.get();
         let locked = Self::new(grant.ok_or_else(|| LockRejection::MissingLayer.logged(None))?);
         // A request can be put aside, and outlive its lock.
-        if locked.grant.ended.is_cancelled() {
+        if locked.grant.has_ended() {
             let over =
                 LockError::not_held("extract", locked.name(), locked.fence(), Loss::Released);
             return Err(LockRejection::Lost(over));
@@ -109,7 +109,9 @@ pub(crate) struct Grant {
     name: String,
     fence: Fence,
     outer: Option<Arc<Grant>>,
-    pub(crate) ended: CancellationToken,
+    ended: AtomicBool,
+    /// Made on demand, since few handlers ask for it.
+    token: Mutex<Option<CancellationToken>>,
     /// How many [`Locked`] there are.
     keepers: AtomicUsize,
     let_go: Notify,
@@ -117,15 +119,44 @@ pub(crate) struct Grant {
 
 impl Grant {
     pub(crate) fn new(name: String, fence: Fence, outer: Option<Arc<Self>>) -> Self {
-        let ended = outer.as_ref().map(|outer| outer.ended.child_token());
         Self {
             name,
             fence,
             outer,
-            ended: ended.unwrap_or_default(),
+            ended: AtomicBool::new(false),
+            token: Mutex::new(None),
             keepers: AtomicUsize::new(0),
             let_go: Notify::new(),
         }
+    }
+
+    /// Tells everyone who has a [`Locked`] or a token that the lock is over.
+    pub(crate) fn end(&self) {
+        if !self.ended.swap(true, SeqCst) {
+            let token = self
+                .token
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .clone();
+            token.inspect(CancellationToken::cancel);
+        }
+    }
+
+    /// Whether this lock or an outer one is over.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.ended.load(SeqCst) || self.outer.as_deref().is_some_and(Self::has_ended)
+    }
+
+    fn token(&self) -> CancellationToken {
+        let under_outer = || self.outer.as_ref().map(|outer| outer.token().child_token());
+        let token = (self.token.lock().unwrap_or_else(PoisonError::into_inner))
+            .get_or_insert_with(|| under_outer().unwrap_or_default())
+            .clone();
+        // Stored before this check, so an `end` that it misses will find the token.
+        if self.has_ended() {
+            token.cancel();
+        }
+        token
     }
 
     pub(crate) fn is_kept(&self) -> bool {

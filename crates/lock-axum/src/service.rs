@@ -3,10 +3,11 @@
 use std::{
     convert::Infallible,
     fmt,
-    future::poll_fn,
+    future::{poll_fn, ready},
     panic::{AssertUnwindSafe, resume_unwind},
     sync::Arc,
     task::{Context, Poll},
+    thread,
 };
 
 use axum::{
@@ -75,36 +76,39 @@ where
             };
 
             let outer = parts.extensions.remove::<Arc<Grant>>();
-            let outer = outer.filter(|outer| !outer.ended.is_cancelled());
+            let outer = outer.filter(|outer| !outer.has_ended());
             let stacked = outer.is_some();
-            let grant = Arc::new(Grant::new(name, lease.fence(), outer));
-            parts.extensions.insert(Arc::clone(&grant));
-            let hold = Hold::new(grant, lease, layer.max_hold);
-            let request = Request::from_parts(parts, body);
-            let mut section =
-                Box::pin(section(hold, inner.clone(), request, layer.tracker.clone()));
+            let hold = Hold::new(name, lease, outer, layer.max_hold);
+            parts.extensions.insert(Arc::clone(&hold.grant));
+            let mut handler = Box::pin(handle(inner.clone(), Request::from_parts(parts, body)));
 
-            let outcome = match poll_immediate(&mut section).await {
-                Some(outcome) => outcome,
-                // The outer layer has a task for this, and must be able to stop it by a drop.
-                None if stacked => section.await,
-                // From here on, nothing that happens to this future can stop or stall the handler.
-                None => spawn(layer.tracker.as_ref(), section)
-                    .await
-                    .unwrap_or_else(aborted),
+            let outcome = match poll_immediate(&mut handler).await {
+                // A handler that never waits needs no task and no timer.
+                Some(Ok(response)) if !hold.grant.is_kept() => hold.end(Ok(response)).await,
+                first_poll => {
+                    let handler = match first_poll {
+                        Some(done) => ready(done).left_future(),
+                        None => handler.right_future(),
+                    };
+                    let rest = finish(handler, hold, layer.tracker.clone());
+                    if stacked {
+                        // The outer layer has a task for this, and stops the handler by a drop.
+                        Box::pin(rest).await
+                    } else {
+                        // Nothing that happens to this future can now stop or stall the handler.
+                        spawn(layer.tracker.as_ref(), rest)
+                            .await
+                            .unwrap_or_else(aborted)
+                    }
+                }
             };
             Ok(outcome.unwrap_or_else(&*layer.reject))
         })
     }
 }
 
-/// Runs the handler under its lock, then releases the lock or leaves it to a task.
-async fn section<S>(
-    hold: Hold,
-    mut inner: S,
-    request: Request,
-    tracker: Option<TaskTracker>,
-) -> Result<Response, LockRejection>
+/// Calls the inner service, and catches its panic.
+fn handle<S>(mut inner: S, request: Request) -> impl Future<Output = thread::Result<Response>>
 where
     S: Service<Request, Response: IntoResponse, Error = Infallible>,
 {
@@ -112,9 +116,22 @@ where
     let handler = async move {
         let Ok(()) = poll_fn(|cx| inner.poll_ready(cx)).await;
         let Ok(response) = inner.call(request).await;
-        response.into_response()
+        let mut response = response.into_response();
+        if is_head {
+            body::discard_stream(&mut response);
+        }
+        response
     };
-    let mut response = match hold.during(AssertUnwindSafe(handler).catch_unwind()).await {
+    AssertUnwindSafe(handler).catch_unwind()
+}
+
+/// Runs the rest of the handler under its lock, then releases the lock or leaves it to a task.
+async fn finish(
+    handler: impl Future<Output = thread::Result<Response>>,
+    hold: Hold,
+    tracker: Option<TaskTracker>,
+) -> Result<Response, LockRejection> {
+    let response = match hold.during(handler).await {
         Ok(Ok(response)) => response,
         Ok(Err(panic)) => {
             // Awaited, so that the lock is free before an outer layer answers for the panic.
@@ -123,9 +140,6 @@ where
         }
         Err(stopped) => return hold.end(Err(stopped)).await,
     };
-    if is_head {
-        body::discard_stream(&mut response);
-    }
     if !hold.grant.is_kept() {
         return hold.end(Ok(response)).await;
     }

@@ -35,7 +35,7 @@ async fn renew(lease: &dyn Lease) -> LockError {
     }
 }
 
-/// Runs `work` under a fresh `lease`, renewing it whenever the work awaits. It does not release:
+/// Runs `work` under `lease`, renewing it whenever the work awaits. It does not release:
 /// only a later `Ok` from [`Lease::release`] or [`Lease::extend`] proves the lock held throughout.
 ///
 /// # Errors
@@ -47,10 +47,6 @@ async fn renew(lease: &dyn Lease) -> LockError {
 /// Dropping the future drops the work and stops the renewal.
 pub async fn while_held<T>(lease: &dyn Lease, work: impl Future<Output = T>) -> Result<T> {
     let mut work = pin!(work);
-    // Work that never waits needs no timer.
-    if let Some(outcome) = poll_immediate(&mut work).await {
-        return Ok(outcome);
-    }
     tokio::select! {
         biased;
         loss = until_lost(lease) => Err(loss),
@@ -67,7 +63,15 @@ pub(crate) async fn run_under<T, E: From<LockError>>(
     lease: &dyn Lease,
     work: impl Future<Output = Result<T, E>>,
 ) -> Result<T, E> {
-    let outcome = while_held(lease, work).await?;
+    // The block drops the work before the lock is freed, or as soon as it is lost.
+    let outcome = {
+        let mut work = pin!(work);
+        // Work that never waits needs no timer.
+        match poll_immediate(&mut work).await {
+            Some(outcome) => outcome,
+            None => while_held(lease, work).await?,
+        }
+    };
     match outcome {
         Ok(value) => Ok(lease.release().await.map(|()| value)?),
         Err(error) => {
