@@ -1,9 +1,10 @@
 //! Prints tables of ratios against other lock crates: `cargo bench -p lock-benches [-- SECTION...]`.
 
+mod axum;
 mod harness;
 mod local;
 
-const SECTIONS: &[(&str, fn())] = &[("local", local::run)];
+const SECTIONS: &[(&str, fn())] = &[("local", local::run), ("axum", axum::run)];
 
 fn main() {
     // `cargo test --all-targets` runs this too, unoptimised, but only `cargo bench` passes the flag.
