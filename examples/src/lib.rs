@@ -1,1 +1,5 @@
 //! Runnable programs, and the examples of the docs as doctests.
+
+#[cfg(all(doctest, feature = "web"))]
+#[doc = include_str!("../../docs/axum.md")]
+mod axum {}
