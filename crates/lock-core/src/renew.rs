@@ -4,6 +4,7 @@ use std::{
     future::{pending, poll_fn},
     pin::pin,
     task::Poll,
+    time::Duration,
 };
 
 use futures_util::future::poll_immediate;
@@ -26,7 +27,9 @@ async fn renew(lease: &dyn Lease) -> LockError {
     };
     loop {
         // A third of what is left: after a failure, the tries come closer as the deadline does.
-        sleep(deadliner.deadline().duration_since(Instant::now()) / 3).await;
+        let left = deadliner.deadline().duration_since(Instant::now());
+        // Never zero, or this would spin, and a paused clock would never reach the deadline.
+        sleep((left / 3).max(Duration::from_nanos(1))).await;
         match lease.extend().await {
             Ok(()) => {}
             Err(loss @ LockError::NotHeld { .. }) => return loss,
