@@ -1,7 +1,9 @@
 //! The tables of one locker, and the wait for a name.
 
 use std::{
+    future::poll_fn,
     hash::BuildHasher,
+    pin::pin,
     task::{Context, Waker},
 };
 
@@ -151,10 +153,16 @@ impl Waiter<'_> {
         loop {
             if let Some(place) = &self.place {
                 waiting();
-                if self.shards.ttl.is_some() {
-                    self.shards.reaper.run_here();
-                }
-                place.signal.notified().await;
+                let mut signal = pin!(place.signal.notified());
+                poll_fn(|cx| {
+                    let poll = signal.as_mut().poll(cx);
+                    // At every poll, since a future can move to another runtime.
+                    if poll.is_pending() && self.shards.ttl.is_some() {
+                        self.shards.reaper.run_here();
+                    }
+                    poll
+                })
+                .await;
             } else {
                 coop::consume_budget().await;
             }

@@ -102,9 +102,10 @@ impl Table {
             }
         }
         self.fence = fence;
-        if deadline < self.due {
+        // An overdue reaper may be on a runtime that stands idle, so this one is asked too.
+        if deadline < self.due || self.due < now {
             self.sweep_at = self.sweep_at.min(deadline);
-            self.call_reaper(deadline, effects);
+            (self.due, effects.call_reaper) = (deadline, true);
         } else if deadline < self.sweep_at {
             self.sweep_at = deadline;
         }
