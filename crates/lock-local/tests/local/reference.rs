@@ -1,0 +1,227 @@
+//! Random calls and clock steps, checked against a model that is too simple to be wrong.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll, Wake, Waker},
+    time::Duration,
+};
+
+use fastrand::Rng;
+use futures_util::{FutureExt, future::BoxFuture};
+use lock_core::{Fence, Lease, LockError, Loss};
+use lock_local::{LocalLease, LocalLocker};
+use tokio::{
+    task::yield_now,
+    time::{Instant, sleep},
+};
+
+const NAMES: [&str; 3] = ["a", "b", "a name that is too long to be stored inline"];
+const TTL_MS: u64 = 8;
+
+/// The model of one name. Callers are numbers, and time is in milliseconds.
+#[derive(Default)]
+struct Lock {
+    owner: Option<usize>,
+    deadline: Option<u64>,
+    queue: VecDeque<usize>,
+    highest: Option<Fence>,
+}
+
+impl Lock {
+    fn pass_on(&mut self, deadline: Option<u64>) {
+        (self.owner, self.deadline) = (self.queue.pop_front(), deadline);
+    }
+
+    fn leave(&mut self, id: usize, deadline: Option<u64>) {
+        self.queue.retain(|waiter| *waiter != id);
+        if self.owner == Some(id) {
+            self.pass_on(deadline);
+        }
+    }
+}
+
+struct Caller {
+    id: usize,
+    name: usize,
+    state: State,
+}
+
+enum State {
+    Waiting(BoxFuture<'static, LocalLease>, Arc<Woken>),
+    Granted { lease: LocalLease, released: bool },
+}
+
+#[derive(Default)]
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+struct World {
+    locker: LocalLocker,
+    ttl: Option<u64>,
+    start: Instant,
+    now: u64,
+    locks: [Lock; NAMES.len()],
+    callers: Vec<Caller>,
+}
+
+impl World {
+    fn lifetime(&self) -> Option<u64> {
+        self.ttl.map(|ttl| self.now + ttl)
+    }
+
+    async fn step_clock(&mut self, millis: u64) {
+        sleep(Duration::from_millis(millis)).await;
+        for _ in 0..millis {
+            self.now += 1;
+            let lifetime = self.lifetime();
+            for lock in &mut self.locks {
+                if lock.deadline == Some(self.now) {
+                    lock.pass_on(lifetime);
+                }
+            }
+        }
+    }
+
+    fn grant(&mut self, id: usize, name: usize, lease: LocalLease) -> State {
+        let (lifetime, lock) = (self.lifetime(), &mut self.locks[name]);
+        assert!(Some(lease.fence()) > lock.highest, "the fence did not rise");
+        (lock.owner, lock.deadline, lock.highest) = (Some(id), lifetime, Some(lease.fence()));
+        let released = false;
+        State::Granted { lease, released }
+    }
+
+    async fn try_acquire(&mut self, id: usize, name: usize) {
+        let lease = self.locker.try_acquire(NAMES[name]).await.unwrap();
+        assert_eq!(lease.is_some(), self.locks[name].owner.is_none());
+        if let Some(lease) = lease {
+            let state = self.grant(id, name, lease);
+            self.callers.push(Caller { id, name, state });
+        }
+    }
+
+    async fn acquire(&mut self, id: usize, name: usize) {
+        let state = State::Waiting(crate::acquire(&self.locker, NAMES[name]), Arc::default());
+        self.act(Caller { id, name, state }, false).await;
+    }
+
+    /// Polls a waiter, or has a holder extend or `release`.
+    async fn act(&mut self, mut caller: Caller, release: bool) {
+        let (id, lifetime) = (caller.id, self.lifetime());
+        let lock = &mut self.locks[caller.name];
+        let owns = lock.owner == Some(id);
+        match &mut caller.state {
+            State::Waiting(waiter, woken) => {
+                woken.0.store(false, Relaxed);
+                let waker = Waker::from(Arc::clone(woken));
+                let poll = waiter.poll_unpin(&mut Context::from_waker(&waker));
+                assert_eq!(poll.is_ready(), owns || lock.owner.is_none());
+                match poll {
+                    Poll::Ready(lease) => caller.state = self.grant(id, caller.name, lease),
+                    Poll::Pending if lock.queue.contains(&id) => {}
+                    Poll::Pending => lock.queue.push_back(id),
+                }
+            }
+            State::Granted { lease, released } if release => {
+                *released |= owns;
+                assert_eq!(lease.release().await.is_ok(), *released);
+                lock.leave(id, lifetime);
+            }
+            State::Granted { lease, .. } => {
+                assert_eq!(lease.extend().await.is_ok(), owns);
+                if owns {
+                    lock.deadline = lifetime;
+                }
+            }
+        }
+        self.callers.push(caller);
+    }
+
+    fn drop_caller(&mut self, caller: Caller) {
+        let lifetime = self.lifetime();
+        self.locks[caller.name].leave(caller.id, lifetime);
+    }
+
+    /// Not done at every step, since asking also makes the locker look at the deadline.
+    fn check_loss(&self, caller: &Caller) {
+        let State::Granted { lease, released } = &caller.state else {
+            return;
+        };
+        let reason = lease.lost().now_or_never().map(|loss| match loss {
+            LockError::NotHeld { reason, .. } => reason,
+            other => panic!("{other}"),
+        });
+        let expected = match self.locks[caller.name].owner == Some(caller.id) {
+            true => None,
+            false if *released => Some(Loss::Released),
+            false => Some(Loss::Expired),
+        };
+        assert_eq!(reason, expected);
+    }
+
+    /// Exactly the waiters that have left the queue were woken, and holders know their deadlines.
+    fn check(&self) {
+        for caller in &self.callers {
+            let lock = &self.locks[caller.name];
+            match &caller.state {
+                State::Waiting(_, woken) => {
+                    assert_eq!(woken.0.load(Relaxed), !lock.queue.contains(&caller.id));
+                }
+                State::Granted { lease, .. } if lock.owner == Some(caller.id) => {
+                    let expected = lock.deadline.map(Duration::from_millis);
+                    let found = lease.deadliner().map(|lease| lease.deadline() - self.start);
+                    assert_eq!(found, expected);
+                }
+                State::Granted { .. } => {}
+            }
+        }
+    }
+}
+
+async fn run(seed: u64, ttl: Option<u64>) {
+    let mut rng = Rng::with_seed(seed);
+    let mut world = World {
+        locker: ttl.map_or_else(LocalLocker::without_expiry, |ttl| {
+            LocalLocker::new(Duration::from_millis(ttl)).unwrap()
+        }),
+        ttl,
+        start: Instant::now(),
+        now: 0,
+        locks: Default::default(),
+        callers: Vec::new(),
+    };
+    for id in 0..400 {
+        let name = rng.usize(..NAMES.len());
+        match (rng.u8(..12), rng.choice(0..world.callers.len())) {
+            (0 | 1, _) => world.step_clock(rng.u64(1..=TTL_MS + 2)).await,
+            (2, _) => world.try_acquire(id, name).await,
+            (3 | 4, _) | (_, None) => world.acquire(id, name).await,
+            (5, Some(index)) => world.check_loss(&world.callers[index]),
+            (choice, Some(index)) => match world.callers.swap_remove(index) {
+                caller if choice < 8 => world.drop_caller(caller),
+                caller => world.act(caller, choice == 8).await,
+            },
+        }
+        // Twice: a reaper that is due runs after the first.
+        yield_now().await;
+        yield_now().await;
+        world.check();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn random_calls_match_the_reference_model() {
+    for seed in 0..200 {
+        let ttl = (seed % 5 != 0).then_some(TTL_MS);
+        let outcome = tokio::spawn(run(seed, ttl)).await;
+        assert!(outcome.is_ok(), "seed {seed} failed");
+    }
+}
