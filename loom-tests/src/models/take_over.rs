@@ -1,7 +1,6 @@
 //! The deadline comes while the old holder is acting.
 
 use lock_core::Lease;
-use loom::future::block_on;
 
 use super::*;
 use crate::clock::Clock;
@@ -66,12 +65,10 @@ fn the_reaper_and_a_release_hand_over_once() {
             Clock.set(TTL);
             shard(&locker).reap();
         });
-        let holder = thread::spawn(move || drop(ready(old.release())));
-        let first = block_on(first);
+        drop(ready(old.release()));
         reaper.join().unwrap();
-        holder.join().unwrap();
         assert!(poll(&mut second).is_pending(), "handed over twice");
-        ready(first.release()).unwrap();
+        ready(ready(first).release()).unwrap();
         assert_sole_holder(&locker, ready(second));
     });
 }

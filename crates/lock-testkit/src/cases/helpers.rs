@@ -60,7 +60,12 @@ pub async fn a_cancelled_acquire_all_holds_nothing(kit: &Kit<impl Fixture>) {
     let [a, b] = ["a", "b"].map(|name| kit.named(name));
     let holder = take(&kit.rival, &b).await;
     let has_a = eventually("taking the first name", async || {
-        kit.rival.try_acquire(&a).await.unwrap().is_none()
+        let Some(probe) = kit.rival.try_acquire(&a).await.unwrap() else {
+            return true;
+        };
+        // Not just dropped, or the next try could be refused because of this one.
+        probe.release().await.unwrap();
+        false
     });
     tokio::select! {
         biased;
