@@ -3,3 +3,7 @@
 #[cfg(all(doctest, feature = "web"))]
 #[doc = include_str!("../../docs/axum.md")]
 mod axum {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/custom-backend.md")]
+mod custom_backend {}
