@@ -39,8 +39,9 @@ const WAIT: Duration = Duration::from_secs(5);
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    // This one line chooses the backend. For all processes on a machine, or all on a database:
+    // This one line chooses the backend. For all processes on a machine:
     //   let locker = FileLocker::open("bank-locks").await?;
+    // For all that share a database, with `--features web,sql`:
     //   let locker = fenced_lock::sql::PgLocker::connect(sqlx::PgPool::connect("postgres://…").await?).await?;
     let locker = LocalLocker::new(Duration::from_secs(30))?;
 
