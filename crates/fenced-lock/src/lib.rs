@@ -17,6 +17,8 @@
 #[cfg(feature = "axum")]
 pub use lock_axum as axum;
 pub use lock_core::*;
+#[cfg(feature = "file")]
+pub use lock_file::{FileLease, FileLocker, FileLockerBuilder};
 #[cfg(feature = "local")]
 pub use lock_local::{LocalLease, LocalLocker};
 
@@ -27,4 +29,6 @@ pub mod prelude {
     pub use crate::{
         Deadliner, Fence, Fenced, KeepAlive, Lease, LeaseSet, LockError, Locker, LockerExt,
     };
+    #[cfg(feature = "file")]
+    pub use crate::{FileLease, FileLocker, FileLockerBuilder};
 }

@@ -1,0 +1,135 @@
+//! The async shell: what runs inline, what goes to the blocking pool, and the sleeps in between.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::time::{sleep, timeout};
+
+use super::{
+    blocking,
+    claim::Claimant,
+    contender::{Contender, Refusal},
+    hold::Hold,
+    line::COURTESY,
+    lock_file::{LEAVING, LockFile},
+    store::Store,
+};
+use crate::failure::{Failure, Result};
+
+/// The sleep while another process is in the middle of a step.
+const MOMENT: Duration = Duration::from_millis(1);
+
+/// What came of trying a name's idle descriptor.
+enum Inline {
+    Granted(Hold),
+    Locked(Box<LockFile>),
+    NeedsBlocking(Option<Box<LockFile>>),
+}
+
+impl Store {
+    /// Calls `waiting` whenever it has to wait.
+    pub(crate) async fn acquire(
+        self: &Arc<Self>,
+        name: &str,
+        mut waiting: impl FnMut(),
+    ) -> Result<Hold> {
+        let file = match self.try_inline(name)? {
+            Inline::Granted(hold) => return Ok(hold),
+            Inline::Locked(file) => Some(file),
+            Inline::NeedsBlocking(file) => file,
+        };
+        let mut contender = Contender::new(self, name, file, true);
+        loop {
+            let refusal;
+            (contender, refusal) = match self.attempt(contender).await? {
+                Ok(hold) => return Ok(hold),
+                Err(refused) => refused,
+            };
+            waiting();
+            match refusal {
+                Refusal::Busy => self.wait_for_news(&mut contender).await?,
+                Refusal::Unsettled => sleep(MOMENT).await,
+            }
+        }
+    }
+
+    pub(crate) async fn try_acquire(self: &Arc<Self>, name: &str) -> Result<Option<Hold>> {
+        let file = match self.try_inline(name)? {
+            Inline::Granted(hold) => return Ok(Some(hold)),
+            Inline::Locked(file) => match file.opened.size_in_place()? {
+                Some(size) if size != LEAVING.into() => {
+                    self.park(file);
+                    return Ok(None);
+                }
+                _ => Some(file),
+            },
+            Inline::NeedsBlocking(file) => file,
+        };
+        let mut contender = Contender::new(self, name, file, false);
+        let mut unsettled: Option<Instant> = None;
+        loop {
+            // The last attempt begins after any courtesy has run out. If that is unsettled too,
+            // the lock is with a process that was stopped while it removed the file.
+            let last = unsettled.is_some_and(|since| since.elapsed() > COURTESY);
+            contender = match self.attempt(contender).await? {
+                Ok(hold) => return Ok(Some(hold)),
+                Err((contender, Refusal::Unsettled)) if !last => contender,
+                Err(_) => return Ok(None),
+            };
+            unsettled.get_or_insert_with(Instant::now);
+            sleep(MOMENT).await;
+        }
+    }
+
+    /// Needs no look at the line: a descriptor is not kept if somebody waits at its release.
+    fn try_inline(self: &Arc<Self>, name: &str) -> Result<Inline> {
+        let Some(mut file) = self.unpark(name) else {
+            return Ok(Inline::NeedsBlocking(None));
+        };
+        if !file.opened.try_lock()? {
+            return Ok(Inline::Locked(file));
+        }
+        match file.resume_block() {
+            Ok(Some(fence)) => Ok(Inline::Granted(Hold::new(self, file, fence))),
+            no_fence => {
+                file.opened.unlock()?;
+                no_fence.map(|_| Inline::NeedsBlocking(Some(file)))
+            }
+        }
+    }
+
+    /// If this future is dropped, the step keeps its descriptors to itself but loses the lock.
+    async fn attempt(
+        self: &Arc<Self>,
+        mut contender: Contender,
+    ) -> Result<std::result::Result<Hold, (Contender, Refusal)>> {
+        let claimant = Claimant::default();
+        let claim = claimant.claim();
+        let step = move || Ok((contender.attempt(&claim)?, contender));
+        Ok(match blocking(self.path(), step).await? {
+            (Ok(block), contender) => {
+                let hold = contender.into_hold(block);
+                let hold = hold.ok_or_else(|| Failure::refused(self.path(), "no fence is left"))?;
+                claimant.keep();
+                Ok(hold)
+            }
+            (Err(refusal), contender) => Err((contender, refusal)),
+        })
+    }
+
+    async fn wait_for_news(&self, contender: &mut Contender) -> Result<()> {
+        // Listen, then check.
+        let listener = contender.next_for().and_then(|path| self.bell.listen(path));
+        while !contender.has_news()? {
+            // Uneven, so that no waiter is always the last to see a free place in line.
+            let pause = self.poll_interval.mul_f64(1.0 - fastrand::f64() / 2.0);
+            match &listener {
+                Some(listener) => drop(timeout(pause, listener.rung()).await),
+                None => sleep(pause).await,
+            }
+        }
+        Ok(())
+    }
+}

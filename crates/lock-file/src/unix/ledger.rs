@@ -1,0 +1,175 @@
+//! The counter that a directory's fences come from.
+//!
+//! It is kept in the name of the only file in `ledger/`, and changed by `rename`. That fails if
+//! another process renamed the file first, which makes it a compare-and-swap: there is no lock
+//! for a stopped process to sit on, and no write for a crash to tear.
+
+use std::{io::ErrorKind, ops::Range, sync::Arc, time::Instant};
+
+use lock_core::Fence;
+use rustix::{
+    fs::{AtFlags, FileType, renameat, statat},
+    io::Errno,
+};
+
+use super::{
+    directory::{Directory, draft_name},
+    ledger_state::State,
+};
+use crate::failure::{Failure, Result};
+
+const LEDGER: &str = "ledger";
+
+/// One locker's view of the ledger.
+pub(super) struct Ledger {
+    dir: Directory,
+    /// As this locker left it.
+    state: State,
+    /// A ceiling that this locker synced itself. One that it merely read may not be on the disk.
+    synced: u64,
+    /// A counter that was ahead of the wall clock, and when it was seen.
+    ahead: (u64, Instant),
+}
+
+impl Ledger {
+    /// Opens or creates the ledger, and lifts it to its ceiling, the wall clock and `floor`.
+    pub(super) fn open(parent: &Directory, floor: u64) -> Result<Self> {
+        let dir = match parent.open_dir(LEDGER)? {
+            Some(dir) if !dir.names()?.is_empty() => dir,
+            _ => create(parent)?,
+        };
+        let mut ledger = Self {
+            state: read(&dir)?,
+            dir,
+            synced: 0,
+            ahead: (0, Instant::now()),
+        };
+        ledger.update(|ledger| ledger.state.lifted(floor.max(Fence::from_clock().get())))?;
+        // Whoever created it may have died before doing so.
+        parent.opened.sync()?;
+        Ok(ledger)
+    }
+
+    /// Reserves from one to `wanted` fences, above all earlier ones and safe from a power loss.
+    pub(super) fn reserve(
+        &mut self,
+        parent: impl FnOnce() -> Result<Arc<Directory>>,
+        wanted: u64,
+    ) -> Result<Range<u64>> {
+        match self.reserve_here(wanted) {
+            Err(failure) if failure.kind() == ErrorKind::NotFound => {
+                *self = Self::open(&*parent()?, self.state.counter)?;
+                self.reserve_here(wanted)
+            }
+            done => done,
+        }
+    }
+
+    fn reserve_here(&mut self, wanted: u64) -> Result<Range<u64>> {
+        let before = self.update(|ledger| {
+            let clock = ledger.clock();
+            ledger.state.reserved(wanted, clock)
+        })?;
+        if self.state.counter > self.synced {
+            self.dir.opened.sync()?;
+            self.synced = self.state.ceiling;
+        }
+        // Last, so that any ledger that replaces this one is younger than these fences.
+        if !self.dir.opened.in_place()? {
+            return Err(self.dir.opened.removed());
+        }
+        Ok(before.counter + 1..self.state.counter + 1)
+    }
+
+    /// Swaps the state for the one that `next` makes of it, and gives the old one.
+    fn update(&mut self, next: impl Fn(&mut Self) -> State) -> Result<State> {
+        loop {
+            let (old, new) = (self.state, next(self));
+            let dir = &self.dir.opened;
+            if Fence::new(new.ceiling).is_none() {
+                return Err(Failure::refused(&dir.path, "the ledger has no fences left"));
+            }
+            match renameat(&dir.file, old.to_string(), &dir.file, new.to_string()) {
+                Ok(()) => {
+                    self.state = new;
+                    return Ok(old);
+                }
+                Err(Errno::NOENT) => match read(&self.dir)? {
+                    // An old copy was put back, which is as good as another ledger.
+                    found if found.counter < old.counter => return Err(dir.removed()),
+                    found => self.state = found,
+                },
+                Err(errno) => return Err(dir.failure(errno)),
+            }
+        }
+    }
+
+    /// The wall clock in microseconds. While that is set back, a clock that runs on from the
+    /// counter, or else every grant would need a sync.
+    fn clock(&mut self) -> u64 {
+        let (start, since) = self.ahead;
+        let running = start.saturating_add(since.elapsed().as_micros() as u64);
+        let clock = running.max(Fence::from_clock().get());
+        if self.state.counter > clock {
+            self.ahead = (self.state.counter, Instant::now());
+        }
+        clock
+    }
+}
+
+fn read(dir: &Directory) -> Result<State> {
+    let damaged = |path, why| {
+        Err(Failure::refused(
+            path,
+            format!("the ledger is damaged: {why}"),
+        ))
+    };
+    loop {
+        let names = dir.names()?;
+        let mut states = Vec::new();
+        for name in &names {
+            let path = dir.opened.path.join(name);
+            let state = State::parse(name).map_err(|why| Failure::refused(&path, why))?;
+            match statat(&dir.opened.file, name, AtFlags::SYMLINK_NOFOLLOW) {
+                Ok(stat) => match FileType::from_raw_mode(stat.st_mode) {
+                    FileType::RegularFile if stat.st_size == 0 => states.push(state),
+                    FileType::Symlink => return damaged(path, "this is a symlink"),
+                    _ => return damaged(path, "this is not an empty file"),
+                },
+                // Renamed since it was listed.
+                Err(Errno::NOENT) => {}
+                Err(errno) => return Err(Failure::new(path, errno)),
+            }
+        }
+        match states[..] {
+            [state] => return Ok(state),
+            [] if names.is_empty() => return Err(dir.opened.removed()),
+            [] => {}
+            _ => return damaged(dir.opened.path.clone(), "it has more than one state"),
+        }
+    }
+}
+
+/// Puts a ledger in place, unless there is one: `rename` replaces only an empty directory.
+fn create(parent: &Directory) -> Result<Directory> {
+    parent.sync_ancestors()?;
+    let (fd, draft) = (&parent.opened.file, draft_name());
+    let placed = parent.create_dir(&draft).and_then(|dir| {
+        let first = dir.open_or_create_file(&State::default().to_string())?;
+        first.sync()?;
+        match renameat(fd, &draft, fd, LEDGER) {
+            Ok(()) | Err(Errno::NOTEMPTY | Errno::EXIST) => Ok(()),
+            Err(errno) => Err(parent.failure(LEDGER, errno)),
+        }
+    });
+    remove_draft(parent, &draft);
+    placed?;
+    let dir = parent.open_dir(LEDGER)?;
+    dir.ok_or_else(|| parent.failure(LEDGER, Errno::NOENT))
+}
+
+/// Removes only the first state, so this does no harm even as the draft becomes the ledger.
+pub(super) fn remove_draft(parent: &Directory, draft: &str) {
+    parent.remove_file(&format!("{draft}/{}", State::default()));
+    parent.remove_empty_dir(draft);
+}
