@@ -21,6 +21,9 @@ pub use lock_core::*;
 pub use lock_file::{FileLease, FileLocker, FileLockerBuilder};
 #[cfg(feature = "local")]
 pub use lock_local::{LocalLease, LocalLocker};
+#[cfg(any(feature = "postgres", feature = "mysql", feature = "sqlite"))]
+#[doc(inline)]
+pub use lock_sql as sql;
 
 /// The traits, whose methods need them in scope, and the types that most programs name.
 pub mod prelude {

@@ -1,0 +1,52 @@
+use lock_core::LockError;
+
+/// A ready error type for the callbacks of scopes.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A lock call failed, or PostgreSQL cannot lock the rows of such a query.
+    #[error(transparent)]
+    Lock(#[from] LockError),
+    /// A statement failed.
+    #[error(transparent)]
+    Sqlx(sqlx::Error),
+}
+
+impl Error {
+    /// See [`is_row_locked`].
+    pub fn is_row_locked(&self) -> bool {
+        matches!(self, Self::Sqlx(error) if is_row_locked(error))
+    }
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        #[cfg(feature = "postgres")]
+        if crate::postgres::refuses_row_lock(&error) {
+            return Self::Lock(LockError::Unsupported {
+                operation: "a row lock on this query",
+                source: error.into(),
+            });
+        }
+        Self::Sqlx(error)
+    }
+}
+
+/// Whether a statement failed because a row was locked: at once under
+/// [`nowait`](crate::RowLock::nowait), or after the server's own limit on the wait.
+///
+/// On PostgreSQL that error aborts the transaction; to go on after it, lock in a nested one.
+pub fn is_row_locked(error: &sqlx::Error) -> bool {
+    #[cfg(feature = "mysql")]
+    if let Some(number) = crate::mysql::error_number(error) {
+        // MariaDB reports NOWAIT as a wait that timed out.
+        return matches!(number, 3572 | 1205);
+    }
+    has_code(error, "55P03")
+}
+
+/// Whether the database gave this SQLSTATE.
+pub(crate) fn has_code(error: &sqlx::Error, code: &str) -> bool {
+    let given = error.as_database_error().and_then(|error| error.code());
+    given.is_some_and(|given| given == code)
+}
