@@ -13,6 +13,7 @@ pub mod child;
 mod database;
 mod proxy;
 mod server;
+pub mod sql;
 
 pub use database::{Database, PoolMode};
 pub use proxy::Proxy;

@@ -1,0 +1,160 @@
+//! Scopes, and calls inside them, that are dropped.
+
+use std::{future::poll_fn, pin::pin, task::Poll};
+
+use lock_sql::{Error, Transaction};
+
+use crate::env::*;
+
+on!(all:
+    a_transaction_dropped_at_any_poll_leaves_nothing,
+    a_session_dropped_at_any_poll_leaves_nothing,
+    a_call_dropped_at_any_poll_cannot_half_apply_the_transaction,
+);
+on!(servers:
+    a_scope_dropped_while_it_waits_frees_its_locks_and_its_place_in_the_pool,
+    a_dropped_wait_fails_every_later_call,
+);
+
+/// Drops `future` right after its nth poll, unless it has finished by then.
+async fn cancel_at<T>(polls: i64, future: impl Future<Output = T>) -> Option<T> {
+    let (mut future, mut left) = (pin!(future), polls);
+    poll_fn(|cx| {
+        left -= 1;
+        match future.as_mut().poll(cx) {
+            Poll::Pending if left > 0 => Poll::Pending,
+            Poll::Pending => Poll::Ready(None),
+            Poll::Ready(output) => Poll::Ready(Some(output)),
+        }
+    })
+    .await
+}
+
+/// Writes `base + 1` to `base + 3`, by way of a lock, a savepoint and a fence check.
+async fn three_writes<DB: Db>(tx: &mut Transaction<'_, DB>, base: i64) -> Result<(), Error> {
+    write::<DB>(tx, base + 1).await?;
+    let fence = tx.lock("outer").await?;
+    let nested = tx.with_transaction(async |nested| {
+        nested.lock("inner").await?;
+        write::<DB>(nested, base + 2).await
+    });
+    nested.await?;
+    tx.check_fence(&format!("resource {base}"), fence).await?;
+    write::<DB>(tx, base + 3).await
+}
+
+/// Runs `scope` with ever more polls until it finishes, and looks at what each run leaves.
+async fn at_every_poll<DB: Db>(
+    env: Env<DB>,
+    scope: impl AsyncFn(&lock_sql::SqlLocker<DB>, i64) -> Option<Result<(), Error>>,
+) {
+    let ((_, rival), pool) = (env.pair().await, env.pool(1));
+    let locks = env.locker_on(&pool).await;
+    for polls in 1.. {
+        let (outcome, base) = (scope(&locks, polls).await, 10 * polls);
+        for name in ["outer", "inner", "session"] {
+            assert_freed(&rival, name).await;
+        }
+        // The next borrower's write must commit by itself.
+        write::<DB>(&mut pool.acquire().await.unwrap(), base)
+            .await
+            .unwrap();
+        let log = env
+            .run(&format!(
+                "SELECT n - {base} FROM log WHERE n >= {base} ORDER BY n"
+            ))
+            .await;
+        match outcome {
+            None => assert!(log == [0] || log == [0, 1, 2, 3], "{log:?} at poll {polls}"),
+            Some(Err(_)) => assert_eq!(log, [0], "at poll {polls}"),
+            Some(Ok(())) => return assert_eq!((log, polls > 1), (vec![0, 1, 2, 3], true)),
+        }
+    }
+}
+
+async fn a_transaction_dropped_at_any_poll_leaves_nothing<DB: Db>(env: Env<DB>) {
+    let scope = at_every_poll(env, async |locks, polls| {
+        let transaction = locks.with_transaction(async |tx| three_writes(tx, 10 * polls).await);
+        cancel_at(polls, transaction)
+            .await
+            .inspect(|outcome| assert!(outcome.is_ok(), "{outcome:?}"))
+    });
+    scope.await;
+}
+
+async fn a_session_dropped_at_any_poll_leaves_nothing<DB: Db>(env: Env<DB>) {
+    let scope = at_every_poll(env, async |locks, polls| {
+        let session = locks.with_session(async |session| {
+            session.lock("session").await?;
+            let undone = session
+                .with_transaction(async |tx| three_writes(tx, 10 * polls + 5).await.and(give_up()));
+            assert_gave_up(undone.await);
+            session
+                .with_transaction(async |tx| three_writes(tx, 10 * polls).await)
+                .await
+        });
+        cancel_at(polls, session)
+            .await
+            .inspect(|outcome| assert!(outcome.is_ok(), "{outcome:?}"))
+    });
+    scope.await;
+}
+
+async fn a_call_dropped_at_any_poll_cannot_half_apply_the_transaction<DB: Db>(env: Env<DB>) {
+    let scope = at_every_poll(env, async |locks, polls| {
+        let transaction = locks.with_transaction(async |tx| {
+            write::<DB>(tx, 10 * polls + 1).await?;
+            let nested = tx.with_transaction(async |nested| {
+                nested.lock("inner").await?;
+                write::<DB>(nested, 10 * polls + 2).await
+            });
+            cancel_at(polls, nested).await;
+            // Careless work: it goes on, ignores what fails, and claims success.
+            let _ = write::<DB>(tx, 10 * polls + 3).await;
+            Ok(())
+        });
+        Some(transaction.await)
+    });
+    scope.await;
+}
+
+async fn a_scope_dropped_while_it_waits_frees_its_locks_and_its_place_in_the_pool<DB: Db>(
+    env: Env<DB>,
+) {
+    let ((_, rival), pool) = (env.pair().await, env.pool(1));
+    let (locks, busy) = (
+        env.locker_on(&pool).await,
+        rival.acquire("busy").await.unwrap(),
+    );
+    let transaction = locks.with_transaction(async |tx| {
+        tx.lock("mine").await?;
+        write::<DB>(tx, 1).await?;
+        Ok::<_, Error>(tx.lock("busy").await?)
+    });
+    tokio::select! { outcome = transaction => panic!("{outcome:?}"), () = env.someone_waits() => {} }
+
+    write::<DB>(&mut pool.acquire().await.unwrap(), 2)
+        .await
+        .unwrap();
+    assert_eq!(env.log().await, [2]);
+    assert_freed(&rival, "mine").await;
+    drop(busy);
+    assert_freed(&rival, "busy").await;
+}
+
+async fn a_dropped_wait_fails_every_later_call<DB: Db>(env: Env<DB>) {
+    let (locks, rival) = env.pair().await;
+    let busy = rival.acquire("busy").await.unwrap();
+    let session = locks.with_session(async |session| {
+        session.lock("mine").await?;
+        tokio::select! { outcome = session.lock("busy") => panic!("{outcome:?}"), () = env.someone_waits() => {} }
+        drop(busy);
+        assert!(assert_code(session.try_lock("mine").await, "LOCK_BACKEND_FAILED").contains("cancelled"));
+        assert_code(session.unlock("mine").await, "LOCK_BACKEND_FAILED");
+        assert_code(session.with_transaction(async |tx| write::<DB>(tx, 1).await).await, "LOCK_BACKEND_FAILED");
+        Ok::<_, Error>(())
+    });
+    assert_code(session.await, "LOCK_BACKEND_FAILED");
+    assert_freed(&rival, "mine").await;
+    assert_freed(&rival, "busy").await;
+}

@@ -1,0 +1,163 @@
+//! What `connect` creates, and what it refuses.
+
+use std::{net::TcpListener, time::Duration};
+
+use futures_util::future::join_all;
+use lock_core::{Fence, Lease};
+use lock_sql::Error;
+use lock_tests::{Kind, sql::pool};
+
+use crate::env::*;
+
+on!(servers:
+    a_role_without_rights_is_told_what_to_run_and_then_works,
+    a_read_only_server_is_refused_at_connect_and_at_reconnect,
+    objects_that_could_repeat_a_fence_are_refused,
+    an_unreachable_server_is_a_failure_that_shows_no_password,
+    the_objects_of_format_1_still_serve,
+);
+on!(all: twelve_lockers_start_at_once, bad_settings_are_refused, a_newer_format_is_refused);
+
+async fn twelve_lockers_start_at_once<DB: Db>(env: Env<DB>) {
+    let lockers = join_all((0..12).map(|_| env.locker())).await;
+    let leases = join_all(lockers.iter().map(|locks| locks.try_acquire("name"))).await;
+    assert_eq!(
+        leases
+            .iter()
+            .filter(|won| won.as_ref().unwrap().is_some())
+            .count(),
+        1
+    );
+}
+
+async fn bad_settings_are_refused<DB: Db>(env: Env<DB>) {
+    for timeout in [Duration::ZERO, Duration::MAX] {
+        let message = assert_refused(
+            env.builder().session_timeout(timeout).connect().await,
+            "session_timeout",
+        );
+        assert!(message.contains(&format!("{timeout:?}")));
+    }
+    assert_refused(env.builder().max_held(0).connect().await, "max_held");
+    let longest = env
+        .builder()
+        .session_timeout(Duration::from_secs(24 * 86_400));
+    assert_freed(
+        &longest.max_held(usize::MAX).connect().await.unwrap(),
+        "name",
+    )
+    .await;
+}
+
+async fn a_newer_format_is_refused<DB: Db>(env: Env<DB>) {
+    drop(env.locker().await);
+    env.run("UPDATE fenced_lock_state SET format = 2").await;
+    assert_refused(env.builder().connect().await, "format 2");
+}
+
+/// The objects as released, spelled out so that no edit of the schema can change them.
+async fn the_objects_of_format_1_still_serve<DB: Db>(env: Env<DB>) {
+    let postgres = "CREATE SEQUENCE fenced_lock_fence;
+        CREATE TABLE fenced_lock_resource (id bytea PRIMARY KEY, fence bigint NOT NULL);
+        CREATE TABLE fenced_lock_state (id int PRIMARY KEY, format bigint NOT NULL, ceiling bigint NOT NULL);";
+    let mysql = "CREATE TABLE fenced_lock_resource (id BINARY(32) PRIMARY KEY, fence BIGINT NOT NULL);
+        CREATE TABLE fenced_lock_state (id INT PRIMARY KEY, format BIGINT NOT NULL, fence BIGINT NOT NULL);";
+    env.run(env.spell(postgres, mysql)).await;
+    env.run("INSERT INTO fenced_lock_state VALUES (1, 1, 5000000000000000)")
+        .await;
+    let lease = env.locker().await.acquire("name").await.unwrap();
+    assert!((1..10).contains(&(lease.fence().get() - 5_000_000_000_000_000)));
+}
+
+async fn a_role_without_rights_is_told_what_to_run_and_then_works<DB: Db>(env: Env<DB>) {
+    let role = env.namespace();
+    let postgres = format!(
+        "CREATE ROLE {role} LOGIN; CREATE TABLE log (n int); REVOKE CREATE ON SCHEMA public FROM PUBLIC"
+    );
+    let mysql = format!(
+        "CREATE USER {role}@'127.0.0.1'; CREATE TABLE log (n int); GRANT SELECT ON log TO {role}@'127.0.0.1'"
+    );
+    env.run(&env.spell(postgres, mysql)).await;
+    let connect = || DB::builder(pool(&env.database().url_as(role), 1), role).connect();
+    let message = assert_refused(connect().await, "CREATE TABLE");
+    drop(env.locker().await);
+    assert_refused(connect().await, "GRANT");
+
+    env.run(message.split_once("run:").unwrap().1).await;
+    let locks = connect().await.unwrap();
+    assert_freed(&locks, "name").await;
+    let check = locks.with_transaction(async |tx| {
+        let fence: Fence = tx.lock("name").await?;
+        Ok::<_, Error>(tx.check_fence("resource", fence).await?)
+    });
+    check.await.unwrap();
+}
+
+async fn a_read_only_server_is_refused_at_connect_and_at_reconnect<DB: Db>(env: Env<DB>) {
+    let (_server, env) = env.private(&[]).await;
+    let locks = env.locker().await;
+    let lease = locks.acquire("name").await.unwrap();
+    if env.is(Kind::Postgres) {
+        env.run(&format!(
+            "ALTER DATABASE {} SET default_transaction_read_only = on",
+            env.namespace()
+        ))
+        .await;
+        env.kill_holder("name").await;
+    } else {
+        env.run("SET GLOBAL read_only = 1").await;
+    }
+    lease.lost().await;
+    assert_refused(locks.acquire("name").await, "read-only");
+    assert_refused(env.builder().connect().await, "read-only");
+}
+
+async fn objects_that_could_repeat_a_fence_are_refused<DB: Db>(env: Env<DB>) {
+    let postgres = [
+        ("SEQUENCE fenced_lock_fence", "CACHE 10", "CACHE 1", "CACHE"),
+        ("SEQUENCE fenced_lock_fence", "CYCLE", "NO CYCLE", "CYCLE"),
+        (
+            "SEQUENCE fenced_lock_fence",
+            "INCREMENT -1",
+            "INCREMENT 1",
+            "INCREMENT",
+        ),
+        (
+            "SEQUENCE fenced_lock_fence",
+            "SET UNLOGGED",
+            "SET LOGGED",
+            "UNLOGGED",
+        ),
+        (
+            "TABLE fenced_lock_state",
+            "SET UNLOGGED",
+            "SET LOGGED",
+            "UNLOGGED",
+        ),
+    ];
+    let mysql = [(
+        "TABLE fenced_lock_state",
+        "ENGINE = MEMORY",
+        "ENGINE = InnoDB",
+        "InnoDB",
+    )];
+    for (object, spoil, mend, cause) in env.spell(&postgres[..], &mysql) {
+        drop(env.locker().await);
+        env.run(&format!("ALTER {object} {spoil}")).await;
+        assert_refused(env.builder().connect().await, cause);
+        env.run(&format!("ALTER {object} {mend}")).await;
+    }
+}
+
+async fn an_unreachable_server_is_a_failure_that_shows_no_password<DB: Db>(env: Env<DB>) {
+    // Listening and never accepting keeps the port ours.
+    let deaf = TcpListener::bind("127.0.0.1:0").unwrap();
+    let unreachable = env.database().at_port(deaf.local_addr().unwrap().port());
+    for database in [&unreachable, env.database()] {
+        let builder = DB::builder(pool(&database.url_as("nobody:hunter2"), 1), "");
+        assert!(!format!("{builder:?}").contains("hunter2"));
+        let outcome = builder.connect().await;
+        assert!(!format!("{outcome:?}").contains("hunter2"));
+        assert!(!assert_code(outcome, "LOCK_BACKEND_FAILED").contains("hunter2"));
+    }
+}

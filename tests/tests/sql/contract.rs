@@ -1,0 +1,101 @@
+//! The lock-testkit suite, with two lockers competing.
+
+use std::time::Duration;
+
+use lock_core::Locker;
+use lock_testkit::{Counts, Fails, Fixture, Loses, suite};
+use lock_tests::Kind;
+use sqlx::{MySql, Postgres, Sqlite, SqlitePool};
+
+use crate::env::{ADVISORY_LOCKS, Db, Env};
+
+struct OnServer<DB, const KIND: usize>(Env<DB>);
+
+impl<DB: Db, const KIND: usize> Fixture for OnServer<DB, KIND> {
+    const HAS_DEADLINE: bool = true;
+
+    async fn create(_: Duration) -> Self {
+        Self(Env::new(Some([Kind::Postgres, Kind::MariaDb, Kind::MySql][KIND])).await)
+    }
+
+    async fn locker(&self) -> impl Locker + 'static {
+        self.0.locker().await
+    }
+}
+
+impl<DB: Db, const KIND: usize> Loses for OnServer<DB, KIND> {
+    async fn lose(&self, name: &str) {
+        self.0.kill_holder(name).await;
+    }
+}
+
+/// The lock is won, and then its fence cannot be drawn.
+impl<DB: Db, const KIND: usize> Fails for OnServer<DB, KIND> {
+    async fn fail(&self, _: &str) {
+        let table = self
+            .0
+            .spell("SEQUENCE fenced_lock_fence", "TABLE fenced_lock_state");
+        self.0.run(&format!("ALTER {table} RENAME TO aside")).await;
+    }
+
+    async fn recover(&self, _: &str) {
+        let postgres = "ALTER SEQUENCE aside RENAME TO fenced_lock_fence";
+        self.0
+            .run(
+                self.0
+                    .spell(postgres, "RENAME TABLE aside TO fenced_lock_state"),
+            )
+            .await;
+    }
+}
+
+impl Counts for OnServer<Postgres, 0> {
+    async fn entries(&self) -> usize {
+        self.0
+            .run(&format!("SELECT pid FROM {ADVISORY_LOCKS}"))
+            .await
+            .len()
+    }
+}
+
+struct InFile(Env<Sqlite>);
+
+impl Fixture for InFile {
+    const HAS_DEADLINE: bool = false;
+
+    async fn create(_: Duration) -> Self {
+        Self(Env::at(None))
+    }
+
+    async fn locker(&self) -> impl Locker + 'static {
+        self.0.locker().await
+    }
+}
+
+impl Loses for InFile {
+    async fn lose(&self, _: &str) {
+        crate::sqlite::remove_lock_files(&self.0);
+    }
+}
+
+struct InMemory(SqlitePool);
+
+impl Fixture for InMemory {
+    const HAS_DEADLINE: bool = false;
+
+    async fn create(_: Duration) -> Self {
+        Self(SqlitePool::connect("sqlite::memory:").await.unwrap())
+    }
+
+    async fn locker(&self) -> impl Locker + 'static {
+        lock_sql::SqliteLocker::connect(self.0.clone())
+            .await
+            .unwrap()
+    }
+}
+
+suite! { #[ignore = "needs PostgreSQL"] mod postgres for OnServer<Postgres, 0>: loss, failure, leftovers }
+suite! { #[ignore = "needs MariaDB"] mod mariadb for OnServer<MySql, 1>: loss, failure }
+suite! { #[ignore = "needs MySQL"] mod mysql for OnServer<MySql, 2>: loss, failure }
+suite! { mod sqlite_file for InFile: loss }
+suite! { mod sqlite_memory for InMemory }

@@ -1,0 +1,223 @@
+//! Fences only rise, whatever happens to the server. And `check_fence` acts on that.
+
+use std::{cell::Cell, process::Stdio};
+
+use futures_util::future::join_all;
+use lock_core::{Fence, Lease, LockError};
+use lock_sql::{Error, SqlLocker};
+use tokio::io::AsyncWriteExt;
+
+use crate::env::*;
+
+on!(servers:
+    fences_rise_across_a_crash_under_load_without_help_from_the_clock,
+    fences_rise_across_the_restore_of_an_older_dump,
+    lockers_that_start_never_lower_the_fence,
+    a_late_write_is_refused_and_rolled_back,
+);
+on!(all:
+    leases_transactions_and_sessions_share_one_order,
+    check_fence_admits_the_same_or_a_higher_fence,
+    many_check_a_new_resource_at_once,
+);
+
+async fn grant<DB: Db>(locks: &SqlLocker<DB>, name: &str) -> lock_core::Result<Fence> {
+    let lease = locks.acquire(name).await?;
+    let _ = lease.release().await;
+    Ok(lease.fence())
+}
+
+/// As if the clock had been set back by a century.
+async fn outrun_the_clock<DB: Db>(env: &Env<DB>) {
+    drop(env.locker().await);
+    let postgres = "SELECT setval('fenced_lock_fence', 5000000000000000)";
+    env.run(env.spell(
+        postgres,
+        "UPDATE fenced_lock_state SET fence = 5000000000000000",
+    ))
+    .await;
+}
+
+async fn fences_rise_across_a_crash_under_load_without_help_from_the_clock<DB: Db>(env: Env<DB>) {
+    // A slow WAL writer cannot save the sequence by luck.
+    let (mut server, env) = env.private(env.spell(&["wal_writer_delay=10s"], &[])).await;
+    outrun_the_clock(&env).await;
+    let lockers = [env.locker().await, env.locker().await];
+    let (highest, grants) = (
+        Cell::new(Fence::new(5_000_000_000_000_000).unwrap()),
+        Cell::new(0),
+    );
+    for _ in 0..3 {
+        let load = async |task: usize| {
+            while let Ok(fence) = grant(&lockers[task % 2], &format!("name {task}")).await {
+                highest.set(highest.get().max(fence));
+                grants.set(grants.get() + 1);
+            }
+        };
+        let crash = async {
+            eventually(async || grants.get() > 600).await;
+            server.kill().await;
+        };
+        tokio::join!(join_all((0..8).map(load)), crash);
+        grants.set(0);
+        server.restart().await;
+        assert!(grant(&lockers[0], "name 0").await.unwrap() > highest.get());
+    }
+}
+
+async fn fences_rise_across_the_restore_of_an_older_dump<DB: Db>(env: Env<DB>) {
+    let (old, running) = (env.locker().await, env.locker().await);
+    grant(&old, "name").await.unwrap();
+    let dump = env
+        .database()
+        .dump()
+        .arg(env.spell("--clean", "--opt"))
+        .output()
+        .await
+        .unwrap();
+    assert!(dump.status.success());
+    let restore = async || {
+        let mut client = env.database().client();
+        let mut client = client
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap();
+        client
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(&dump.stdout)
+            .await
+            .unwrap();
+        assert!(client.wait().await.unwrap().success());
+    };
+
+    let before = grant(&env.locker().await, "name").await.unwrap();
+    restore().await;
+    let after = grant(&running, "name").await.unwrap();
+    assert!(after > before, "for a locker that stayed connected");
+    restore().await;
+    assert!(
+        grant(&env.locker().await, "name").await.unwrap() > after,
+        "for a new one"
+    );
+}
+
+async fn lockers_that_start_never_lower_the_fence<DB: Db>(env: Env<DB>) {
+    outrun_the_clock(&env).await;
+    let (a, b) = env.pair().await;
+    let rise = async {
+        let mut last = grant(&a, "name").await.unwrap();
+        for locks in [&a, &b].iter().cycle() {
+            let fence = grant(locks, "name").await.unwrap();
+            assert!(fence > last);
+            last = fence;
+        }
+    };
+    let start = async {
+        for _ in 0..8 {
+            join_all([env.locker(), env.locker(), env.locker()]).await;
+        }
+    };
+    tokio::select! { () = rise => {}, () = start => {} }
+}
+
+async fn leases_transactions_and_sessions_share_one_order<DB: Db>(env: Env<DB>) {
+    let start = Fence::from_clock();
+    let (locks, rival) = env.pair().await;
+    let mut fences = vec![start];
+    for locks in [&locks, &rival, &locks] {
+        fences.push(grant(locks, "name").await.unwrap());
+        let rolled_back = locks.with_transaction(async |tx| {
+            fences.push(tx.lock("name").await?);
+            give_up()
+        });
+        assert_gave_up(rolled_back.await);
+        let session =
+            locks.with_session(async |session| Ok::<_, Error>(session.lock("name").await?));
+        fences.push(session.await.unwrap());
+    }
+    assert!(fences.is_sorted_by(|a, b| a < b), "{fences:?}");
+    assert!(fences[9].get() < 1 << 53);
+}
+
+async fn fenced_write<DB: Db>(
+    locks: &SqlLocker<DB>,
+    resource: &str,
+    fence: Fence,
+    n: i64,
+) -> Result<(), Error> {
+    let write = locks.with_transaction(async |tx| {
+        write::<DB>(tx, n).await?;
+        tx.check_fence(resource, fence).await?;
+        Ok(tx.check_fence(resource, fence).await?)
+    });
+    write.await
+}
+
+async fn a_late_write_is_refused_and_rolled_back<DB: Db>(env: Env<DB>) {
+    let (locks, rival) = env.pair().await;
+    let stalled = locks.acquire("report").await.unwrap();
+    fenced_write(&locks, "report", stalled.fence(), 1)
+        .await
+        .unwrap();
+    env.kill_holder("report").await;
+    let next = rival.acquire("report").await.unwrap();
+    fenced_write(&rival, "report", next.fence(), 2)
+        .await
+        .unwrap();
+
+    let late = fenced_write(&locks, "report", stalled.fence(), 3).await;
+    let Err(Error::Lock(LockError::StaleFence { fence, highest, .. })) = late else {
+        panic!("{late:?}");
+    };
+    assert_eq!((fence, highest), (stalled.fence(), next.fence()));
+    assert_eq!(env.log().await, [1, 2]);
+}
+
+async fn check_fence_admits_the_same_or_a_higher_fence<DB: Db>(env: Env<DB>) {
+    let (locks, _) = env.pair().await;
+    let [low, high] = [1, i64::MAX].map(|fence| Fence::try_from(fence).unwrap());
+    let odd = format!("'; DROP TABLE log; --\0{}", "é".repeat(2000));
+    fenced_write(&locks, "a", low, 1).await.unwrap();
+    fenced_write(&locks, "a", high, 2).await.unwrap();
+    fenced_write(&locks, "a", high, 3).await.unwrap();
+    assert_code(fenced_write(&locks, "a", low, 4).await, "LOCK_STALE_FENCE");
+    fenced_write(&locks, "A", low, 5).await.unwrap();
+    fenced_write(&locks, &odd, low, 6).await.unwrap();
+    assert_code(fenced_write(&locks, "", low, 7).await, "LOCK_NAME_REJECTED");
+    assert_eq!(env.log().await, [1, 2, 3, 5, 6]);
+
+    // Every release must find what an earlier one recorded.
+    let id = "ca978112ca1bbdcafac231b39a23dc4da786eff8147c4e72b9807785afee48bb";
+    let id = env.spell(format!("'\\x{id}'"), format!("x'{id}'"));
+    assert_eq!(
+        env.run(&format!(
+            "SELECT fence FROM fenced_lock_resource WHERE id = {id}"
+        ))
+        .await,
+        [i64::MAX]
+    );
+}
+
+async fn many_check_a_new_resource_at_once<DB: Db>(env: Env<DB>) {
+    let locks = env
+        .locker_on(&env.pool(env.database.as_ref().map_or(4, |_| 20)))
+        .await;
+    for round in 0..5 {
+        let check = async |client: u64| {
+            let check = locks.with_transaction(async |tx| {
+                tx.check_fence(&format!("new {round}"), Fence::new(7).unwrap())
+                    .await?;
+                // Waiters for a new row deadlock in InnoDB when its inserter rolls back.
+                if client < 15 { give_up() } else { Ok(()) }
+            });
+            match check.await {
+                outcome if client < 15 => assert_gave_up(outcome),
+                outcome => outcome.unwrap(),
+            }
+        };
+        join_all((0..20).map(check)).await;
+    }
+}

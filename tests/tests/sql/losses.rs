@@ -1,0 +1,122 @@
+//! Leases when the connection, the network or the process fails.
+
+use std::{pin::pin, time::Duration};
+
+use futures_util::FutureExt;
+use lock_core::{Fence, Lease, LockError, Loss};
+use tokio::time::Instant;
+
+use crate::env::*;
+
+on!(servers:
+    a_killed_connection_ends_its_leases_and_later_calls_reconnect,
+    a_waiter_outlasts_a_cut_connection,
+    a_holder_behind_a_silent_network_learns_before_another_gets_in,
+    a_stopped_holder_loses_its_lock_and_is_told_when_it_resumes,
+    a_server_that_does_not_answer_is_a_failure_and_never_busy,
+);
+
+#[track_caller]
+fn assert_connection_lost(loss: LockError) {
+    assert!(
+        matches!(
+            loss,
+            LockError::NotHeld {
+                reason: Loss::ConnectionLost,
+                ..
+            }
+        ),
+        "{loss}"
+    );
+}
+
+async fn a_killed_connection_ends_its_leases_and_later_calls_reconnect<DB: Db>(env: Env<DB>) {
+    // So long that only seeing the close can end the leases.
+    let locks = env
+        .builder()
+        .session_timeout(Duration::from_secs(3600))
+        .connect()
+        .await
+        .unwrap();
+    let (a, b) = (
+        locks.acquire("a").await.unwrap(),
+        locks.acquire("b").await.unwrap(),
+    );
+    env.kill_holder("a").await;
+    assert_connection_lost(a.lost().await);
+    assert_connection_lost(b.lost().await);
+
+    let again = locks.acquire("a").await.unwrap();
+    assert!(again.fence() > a.fence());
+    assert_connection_lost(a.extend().await.unwrap_err());
+    assert_connection_lost(a.release().await.unwrap_err());
+    drop(a);
+    again.extend().await.unwrap();
+    assert!(env.holder("a").await.is_some());
+}
+
+async fn a_waiter_outlasts_a_cut_connection<DB: Db>(env: Env<DB>) {
+    let (proxy, through) = env.proxied().await;
+    let (locks, rival) = (through.locker().await, env.locker().await);
+    let held = rival.acquire("name").await.unwrap();
+    let (lease, ()) = tokio::join!(locks.acquire("name"), async {
+        let (trips, connections) = (proxy.round_trips(), proxy.connections());
+        eventually(async || proxy.round_trips() > trips + 2).await;
+        proxy.cut();
+        eventually(async || proxy.connections() > connections).await;
+        held.release().await.unwrap();
+    });
+    assert!(lease.unwrap().fence() > held.fence());
+}
+
+async fn a_holder_behind_a_silent_network_learns_before_another_gets_in<DB: Db>(env: Env<DB>) {
+    let (proxy, through) = env.proxied().await;
+    let locks = through
+        .builder()
+        .session_timeout(Duration::from_secs(3))
+        .connect()
+        .await
+        .unwrap();
+    let (rival, lease) = (env.locker().await, locks.acquire("name").await.unwrap());
+    proxy.silence();
+    let mut lost = pin!(lease.lost());
+    assert!(lost.as_mut().now_or_never().is_none());
+
+    let next = rival.acquire("name").await.unwrap();
+    assert!(lease.deadliner().unwrap().deadline() < Instant::now());
+    assert_connection_lost(lost.now_or_never().expect("the holder already knows"));
+    assert!(next.fence() > lease.fence());
+    proxy.resume();
+    assert_connection_lost(lease.extend().await.unwrap_err());
+    assert!(is_held(&locks, "name").await);
+}
+
+async fn a_stopped_holder_loses_its_lock_and_is_told_when_it_resumes<DB: Db>(env: Env<DB>) {
+    let (rival, mut holder) = (env.locker().await, env.worker(Duration::from_secs(3)));
+    let old: Fence = holder.ask("acquire name").await.parse().unwrap();
+    holder.stop();
+    assert!(is_held(&rival, "name").await);
+    let lease = rival.acquire("name").await.unwrap();
+    assert!(lease.fence() > old);
+    holder.resume();
+    assert_eq!(holder.ask("extend").await, "LOCK_NOT_HELD");
+    assert_eq!(holder.ask("release").await, "LOCK_NOT_HELD");
+    lease.release().await.unwrap();
+}
+
+async fn a_server_that_does_not_answer_is_a_failure_and_never_busy<DB: Db>(env: Env<DB>) {
+    let (proxy, through) = env.proxied().await;
+    let locks = through
+        .builder()
+        .session_timeout(Duration::from_secs(3))
+        .connect()
+        .await
+        .unwrap();
+    proxy.silence();
+    assert_code(locks.try_acquire("name").await, "LOCK_BACKEND_FAILED");
+    let (reconnect, connect) = tokio::join!(locks.acquire("name"), through.builder().connect());
+    assert!(assert_code(reconnect, "LOCK_BACKEND_FAILED").contains("unreachable"));
+    assert!(assert_code(connect, "LOCK_BACKEND_FAILED").contains("unreachable"));
+    proxy.resume();
+    assert_freed(&locks, "name").await;
+}
