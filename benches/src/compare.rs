@@ -1,10 +1,16 @@
 //! Prints tables of ratios against other lock crates: `cargo bench -p lock-benches [-- SECTION...]`.
 
 mod axum;
+mod by_hand;
 mod harness;
 mod local;
+mod sql;
 
-const SECTIONS: &[(&str, fn())] = &[("local", local::run), ("axum", axum::run)];
+const SECTIONS: &[(&str, fn())] = &[
+    ("local", local::run),
+    ("sql", sql::run),
+    ("axum", axum::run),
+];
 
 fn main() {
     // `cargo test --all-targets` runs this too, unoptimised, but only `cargo bench` passes the flag.

@@ -7,3 +7,11 @@ mod axum {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/custom-backend.md")]
 mod custom_backend {}
+
+#[cfg(all(doctest, feature = "sql"))]
+#[doc = include_str!("../../docs/sql.md")]
+mod sql {}
+
+#[cfg(all(doctest, feature = "sql"))]
+#[doc = include_str!("../../docs/transactions.md")]
+mod transactions {}

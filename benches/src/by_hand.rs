@@ -1,0 +1,129 @@
+//! What a careful user would write on sqlx without this library.
+
+use futures_util::future::BoxFuture;
+use lock_tests::sql::Db;
+use sqlx::{
+    Connection, MySql, MySqlConnection, PgConnection, Pool, Postgres, Result,
+    postgres::PgAdvisoryLock, query,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Fencing {
+    NoLock,
+    LockOnly,
+    /// A fence that survives a rollback and a crash, and so is drawn on another connection. The
+    /// update that follows shows that the lock was still held.
+    Durable,
+}
+
+pub(crate) trait ByHand: Db {
+    const SCHEMA: &str;
+
+    fn update(conn: &mut Self::Connection, id: i32) -> BoxFuture<'_, Result<()>>;
+
+    fn lock_and_unlock(pool: &Pool<Self>, name: &str) -> impl Future<Output = Result<()>> + Send;
+
+    fn transaction(
+        pool: &Pool<Self>,
+        side: &Pool<Self>,
+        fencing: Fencing,
+        name: &str,
+        id: i32,
+    ) -> impl Future<Output = Result<()>> + Send;
+}
+
+impl ByHand for Postgres {
+    const SCHEMA: &str = "CREATE SEQUENCE fence";
+
+    fn update(conn: &mut PgConnection, id: i32) -> BoxFuture<'_, Result<()>> {
+        let update = query("UPDATE counters SET n = n + 1 WHERE id = $1").bind(id);
+        Box::pin(async { update.execute(conn).await.map(drop) })
+    }
+
+    /// With no fence.
+    async fn lock_and_unlock(pool: &Pool<Self>, name: &str) -> Result<()> {
+        let guard = PgAdvisoryLock::new(name)
+            .acquire(pool.acquire().await?)
+            .await?;
+        guard.release_now().await.map(drop)
+    }
+
+    async fn transaction(
+        pool: &Pool<Self>,
+        side: &Pool<Self>,
+        fencing: Fencing,
+        name: &str,
+        id: i32,
+    ) -> Result<()> {
+        let mut tx = pool.begin().await?;
+        if fencing != Fencing::NoLock {
+            let key = PgAdvisoryLock::new(name).key().as_bigint();
+            query("SELECT pg_advisory_xact_lock($1)")
+                .bind(key)
+                .execute(&mut *tx)
+                .await?;
+        }
+        if fencing == Fencing::Durable {
+            let draw = "SELECT nextval('fence'), pg_logical_emit_message(true, 'fence', '')";
+            query(draw).execute(side).await?;
+        }
+        Self::update(&mut tx, id).await?;
+        tx.commit().await
+    }
+}
+
+const DRAW: &str = "UPDATE fence SET n = LAST_INSERT_ID(n + 1) WHERE id = 1";
+
+impl ByHand for MySql {
+    const SCHEMA: &str =
+        "CREATE TABLE fence (id INT PRIMARY KEY, n BIGINT); INSERT INTO fence VALUES (1, 0)";
+
+    fn update(conn: &mut MySqlConnection, id: i32) -> BoxFuture<'_, Result<()>> {
+        let update = query("UPDATE counters SET n = n + 1 WHERE id = ?").bind(id);
+        Box::pin(async { update.execute(conn).await.map(drop) })
+    }
+
+    /// With a fence.
+    async fn lock_and_unlock(pool: &Pool<Self>, name: &str) -> Result<()> {
+        let mut conn = pool.acquire().await?;
+        query("SELECT GET_LOCK(?, 60)")
+            .bind(name)
+            .execute(&mut *conn)
+            .await?;
+        query(DRAW).execute(&mut *conn).await?;
+        query("SELECT RELEASE_LOCK(?)")
+            .bind(name)
+            .execute(&mut *conn)
+            .await
+            .map(drop)
+    }
+
+    async fn transaction(
+        pool: &Pool<Self>,
+        side: &Pool<Self>,
+        fencing: Fencing,
+        name: &str,
+        id: i32,
+    ) -> Result<()> {
+        let mut conn = pool.acquire().await?;
+        let mut tx = conn.begin().await?;
+        if fencing != Fencing::NoLock {
+            query("SELECT GET_LOCK(?, 60)")
+                .bind(name)
+                .execute(&mut *tx)
+                .await?;
+        }
+        if fencing == Fencing::Durable {
+            query(DRAW).execute(side).await?;
+        }
+        Self::update(&mut tx, id).await?;
+        tx.commit().await?;
+        if fencing != Fencing::NoLock {
+            query("SELECT RELEASE_LOCK(?)")
+                .bind(name)
+                .execute(&mut *conn)
+                .await?;
+        }
+        Ok(())
+    }
+}
