@@ -146,7 +146,7 @@ fn server<DB: ByHand>(runtime: &Runtime, kind: Kind) {
     ratio_table(&format!("{kind:?}: time per job, distinct names"));
     for (label, contenders) in CELLS {
         for tasks in [1, 64] {
-            let names = |task| {
+            let names = |task: usize| {
                 (0..1000)
                     .map(|n| Arc::from((64 * n + task).to_string()))
                     .collect()

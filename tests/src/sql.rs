@@ -53,6 +53,10 @@ pub fn pool<DB: Db>(url: &str, size: u32) -> Pool<DB> {
 }
 
 /// A locker for whichever database `url` names.
+///
+/// # Errors
+///
+/// Those of `connect`.
 pub async fn any_locker(
     url: &str,
     namespace: &str,

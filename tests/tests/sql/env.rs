@@ -1,6 +1,6 @@
 //! One case's database, and ways to look at it from outside.
 
-use std::{fmt::Debug, marker::PhantomData, process::Command, time::Duration};
+use std::{fmt::Debug, marker::PhantomData, time::Duration};
 
 use lock_core::{Lease, LockError, LockerExt};
 use lock_sql::{Builder, Error, SqlLocker};
@@ -8,6 +8,7 @@ pub(crate) use lock_tests::sql::Db;
 use lock_tests::{Database, Kind, PATIENCE, Proxy, Server, child::Child, sql::pool};
 use sqlx::{Connection, Pool, postgres::PgAdvisoryLock};
 use tempfile::TempDir;
+use tokio::process::Command;
 
 pub(crate) struct Env<DB> {
     /// `None` on SQLite.
