@@ -3,6 +3,7 @@
 use std::{future::poll_fn, pin::pin, task::Poll};
 
 use lock_sql::{Error, Transaction};
+use sqlx::Connection;
 
 use crate::env::*;
 
@@ -14,6 +15,7 @@ on!(all:
 on!(servers:
     a_scope_dropped_while_it_waits_frees_its_locks_and_its_place_in_the_pool,
     a_dropped_wait_fails_every_later_call,
+    a_dropped_begin_of_sqlxs_own_fails_the_transaction,
 );
 
 /// Drops `future` right after its nth poll, unless it has finished by then.
@@ -157,4 +159,18 @@ async fn a_dropped_wait_fails_every_later_call<DB: Db>(env: Env<DB>) {
     assert_code(session.await, "LOCK_BACKEND_FAILED");
     assert_freed(&rival, "mine").await;
     assert_freed(&rival, "busy").await;
+}
+
+async fn a_dropped_begin_of_sqlxs_own_fails_the_transaction<DB: Db>(env: Env<DB>) {
+    let (proxy, through) = env.proxied().await;
+    let (locks, _) = through.pair().await;
+    let transaction = locks.with_transaction(async |tx| {
+        write::<DB>(tx, 1).await?;
+        proxy.silence();
+        assert!(cancel_at(1, tx.begin()).await.is_none());
+        proxy.resume();
+        Ok::<_, Error>(())
+    });
+    assert_code(transaction.await, "LOCK_BACKEND_FAILED");
+    assert_eq!(env.log().await, []);
 }

@@ -61,8 +61,8 @@ struct My {
     prefix: Sha256,
     mariadb: bool,
     begin: Arc<str>,
-    /// Puts `autocommit` back as the pool has it.
-    reset: &'static str,
+    /// As the pool has it.
+    autocommit: bool,
 }
 
 /// A hash, in hex: the servers cut, fold and refuse names in different ways.
@@ -109,11 +109,7 @@ impl Server for My {
                 .chain_update([0]),
             mariadb,
             begin: begin.into(),
-            reset: if autocommit {
-                "SET autocommit = 1"
-            } else {
-                "SET autocommit = 0"
-            },
+            autocommit,
         })
     }
 
@@ -123,16 +119,17 @@ impl Server for My {
 
     async fn prepare(&self, conn: &mut MySqlConnection, timeout: Duration) -> Result<u64, Fault> {
         conn.execute("SET autocommit = 1").await?;
-        setup::check_and_create(conn, self.mariadb).await?;
+        let id = select(conn, "SELECT CONNECTION_ID()")
+            .await?
+            .try_get_unchecked(0)?;
+        setup::check_and_create(conn, id, self.mariadb).await?;
         // A stuck draw must not outlast the deadline.
         let (idle, lock) = (seconds(timeout), seconds(timeout / 4));
         let settings = format!(
-            "SET SESSION wait_timeout = {idle}, innodb_lock_wait_timeout = {lock}, lock_wait_timeout = {lock};
-             SELECT CONNECTION_ID()"
+            "SET SESSION wait_timeout = {idle}, innodb_lock_wait_timeout = {lock}, lock_wait_timeout = {lock}"
         );
-        Ok(select(conn, AssertSqlSafe(settings))
-            .await?
-            .try_get_unchecked(0)?)
+        conn.execute(AssertSqlSafe(settings)).await?;
+        Ok(id)
     }
 
     async fn step(
@@ -140,6 +137,10 @@ impl Server for My {
         id: &mut u64,
         batch: &Batch<Key>,
     ) -> Result<Step, Fault> {
+        if batch.draw && batch.take.is_empty() && batch.free.is_empty() {
+            let (won, freed, fence) = (Vec::new(), Vec::new(), Some(draw(conn, *id).await?));
+            return Ok(Step { won, freed, fence });
+        }
         let calls = calls(&batch.take, &batch.free);
         let row = select(
             conn,
@@ -162,7 +163,7 @@ impl Server for My {
         let freed = won.split_off(batch.take.len().min(won.len()));
         let mut fence = None;
         if batch.draw || won.contains(&true) {
-            fence = Some(draw(conn).await?);
+            fence = Some(draw(conn, *id).await?);
         }
         Ok(Step { won, freed, fence })
     }
@@ -219,18 +220,19 @@ impl Server for My {
     }
 
     fn commit(&self, keys: &[Key]) -> String {
-        let reset = self.reset;
-        if keys.is_empty() {
-            return format!("RELEASE SAVEPOINT fenced_lock_whole; COMMIT; {reset}");
-        }
-        // A key is no value for `autocommit`, so the first lock that is not held fails the `SET`.
+        // Turning `autocommit` on commits. A key is no value for it, so a lock that is not held fails that.
         let lost =
             |key| format!("WHEN NOT IS_USED_LOCK('{key}') <=> CONNECTION_ID() THEN '{key}' ");
-        let (lost, free) = (keys.iter().map(lost).collect::<String>(), calls(&[], keys));
-        format!(
-            "RELEASE SAVEPOINT fenced_lock_whole; SET autocommit = CASE {lost} ELSE 'OFF' END;
-             COMMIT; DO {free}; {reset}"
-        )
+        let commit = match keys.iter().map(lost).collect::<String>() {
+            lost if lost.is_empty() => "1".to_owned(),
+            lost => format!("CASE {lost} ELSE 'ON' END; DO {}", calls(&[], keys)),
+        };
+        let reset = if self.autocommit {
+            ""
+        } else {
+            "; SET autocommit = 0"
+        };
+        format!("RELEASE SAVEPOINT fenced_lock_whole; SET autocommit = {commit}{reset}")
     }
 }
 
@@ -249,7 +251,8 @@ impl Dialect<MySql> for My {
     }
 
     fn after_rollback(&self) -> Option<&'static str> {
-        Some(self.reset)
+        // sqlx queues no rollback if it has lost count, and the `SET` would then commit.
+        self.autocommit.then_some("ROLLBACK; SET autocommit = 1")
     }
 
     fn row_lock(&self, shared: bool) -> Option<&'static str> {
@@ -292,12 +295,15 @@ impl Dialect<MySql> for My {
 
 /// Raises the counter, which the commit makes durable. The server's clock is its floor, so that
 /// lockers in different databases, which share locks but not counters, share an order.
-async fn draw(conn: &mut MySqlConnection) -> Result<Fence, Fault> {
+async fn draw(conn: &mut MySqlConnection, id: u64) -> Result<Fence, Fault> {
     let draw = "UPDATE fenced_lock_state SET fence = LAST_INSERT_ID(GREATEST(fence + 1,
-        TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)))) WHERE id = 1";
-    let drawn = conn.execute(draw).await?;
+            TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))))
+        WHERE id = 1 AND CONNECTION_ID() = ? AND CONCAT(@@read_only) IN ('0', 'OFF')";
+    let drawn = query(draw).bind(id).execute(conn).await?;
     let fence = Fence::new(drawn.last_insert_id()).filter(|_| drawn.rows_affected() == 1);
-    fence.ok_or_else(Fault::no_state)
+    let why =
+        "no fence was drawn: the server is read-only, or the session or its state row is gone";
+    fence.ok_or_else(|| Fault::broken(why))
 }
 
 /// An expression that tries and frees locks, and gives a character for each.

@@ -9,6 +9,7 @@ const SCHEMA: &str = include_str!("schema.sql");
 
 pub(super) async fn check_and_create(
     conn: &mut MySqlConnection,
+    id: u64,
     mariadb: bool,
 ) -> Result<(), Fault> {
     let session_read_only = if mariadb {
@@ -35,7 +36,7 @@ pub(super) async fn check_and_create(
     if database.is_empty() {
         return unfit("the connection names no database to keep fences in");
     }
-    match problem(conn).await {
+    match problem(conn, id).await {
         Ok(None) => Ok(()),
         Ok(Some(why)) => unfit(&why),
         Err(Fault::Statement(error))
@@ -72,7 +73,7 @@ async fn is_replica(conn: &mut MySqlConnection) -> bool {
 }
 
 /// Creates the tables if any is absent, and then looks for what is wrong with them.
-async fn problem(conn: &mut MySqlConnection) -> Result<Option<String>, Fault> {
+async fn problem(conn: &mut MySqlConnection, id: u64) -> Result<Option<String>, Fault> {
     // Even `IF NOT EXISTS` needs the right to create.
     let tables = "SELECT engine = 'InnoDB' FROM information_schema.tables
         WHERE table_schema = DATABASE() AND table_name IN ('fenced_lock_state', 'fenced_lock_resource')";
@@ -90,6 +91,6 @@ async fn problem(conn: &mut MySqlConnection) -> Result<Option<String>, Fault> {
         return Ok(Some(why));
     }
     // Lifts the counter, and shows that this user may.
-    draw(conn).await?;
+    draw(conn, id).await?;
     Ok(None)
 }

@@ -73,7 +73,9 @@ async fn second_row<const N: usize>(
     sql: String,
 ) -> Result<[i64; N], Fault> {
     let rows = conn.fetch_all(AssertSqlSafe(sql)).await?;
-    let row = rows.get(1).ok_or_else(Fault::no_state)?;
+    let row = rows
+        .get(1)
+        .ok_or_else(|| Fault::broken("the table fenced_lock_state has lost its row"))?;
     let mut values = [0; N];
     for (column, value) in values.iter_mut().enumerate() {
         *value = row.try_get(column)?;

@@ -190,7 +190,7 @@ impl Server for Pg {
 
     fn commit(&self, keys: &[i64]) -> String {
         // Each session lock becomes a transaction lock, which the commit frees. The cast fails if one
-        // was not held, and any `SELECT` fails in an aborted transaction.
+        // was not held, and in an aborted transaction every statement fails but the commit.
         let check = |key| {
             format!(
                 "SELECT (CASE WHEN NOT pg_try_advisory_xact_lock('{key}'::int8) THEN 'lost {key}'
@@ -198,7 +198,7 @@ impl Server for Pg {
             )
         };
         match keys {
-            [] => "SELECT; COMMIT AND CHAIN".to_owned(),
+            [] => "SET CONSTRAINTS ALL IMMEDIATE; COMMIT AND CHAIN".to_owned(),
             keys => keys.iter().map(check).collect::<String>() + "COMMIT AND CHAIN",
         }
     }

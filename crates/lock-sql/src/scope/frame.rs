@@ -126,7 +126,8 @@ impl<'a, DB: Database> Frame<'a, DB> {
         // Through sqlx, so that it knows to make a savepoint of a `begin` that the work calls.
         let mut open = begin::<DB>(self.conn, &*self.state.engine).await?;
         let outcome = work(&mut Transaction(Frame::new(&mut *open, self.state))).await;
-        if self.state.depth != self.depth + 1 {
+        // sqlx stops counting the transaction if the work dropped a `begin` of its own half-way.
+        if self.state.depth != self.depth + 1 || !open.is_in_transaction() {
             return outcome.and(Err(unusable("commit").into()));
         }
         let error = match outcome {
@@ -161,11 +162,13 @@ impl<'a, DB: Database> Frame<'a, DB> {
     }
 
     async fn after_rollback(&mut self, first_own: usize) -> Result<()> {
-        match self.state.engine.dialect().after_rollback() {
-            Some(reset) => self.run(reset).await.map_err(failed("rollback"))?,
-            None => self.ping().await?,
+        if let Some(reset) = self.state.engine.dialect().after_rollback() {
+            self.run(reset).await.map_err(failed("rollback"))?;
         }
-        if self.conn.is_in_transaction() {
+        if in_transaction::<DB>(self.conn)
+            .await
+            .map_err(failed("rollback"))?
+        {
             return Err(LockError::backend_failed("rollback", None, LEFT_OPEN));
         }
         match self.free(first_own).await {
@@ -281,7 +284,7 @@ fn begin<'c, DB: Database>(
 fn in_transaction<DB: Database>(conn: &mut DB::Connection) -> BoxFuture<'_, sqlx::Result<bool>> {
     Box::pin(async {
         // sqlx shows the server's status only by checking it after a custom `begin`.
-        match conn.begin_with("SELECT 1").await {
+        match conn.begin_with("/* ping */").await {
             Ok(_) | Err(sqlx::Error::InvalidSavePointStatement) => Ok(true),
             Err(sqlx::Error::BeginFailed) => Ok(false),
             Err(error) => Err(error),

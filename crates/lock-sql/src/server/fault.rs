@@ -37,10 +37,6 @@ impl Fault {
         Self::broken("a pooler has moved the connection to another backend, away from its locks")
     }
 
-    pub(crate) fn no_state() -> Self {
-        Self::broken("the table fenced_lock_state gave no fence")
-    }
-
     /// The same failure, on a link that had been working.
     pub(crate) fn after_working(self) -> Self {
         match self {

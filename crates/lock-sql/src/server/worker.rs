@@ -219,9 +219,10 @@ impl<S: Server> Worker<S> {
         pingers
             .into_iter()
             .for_each(|reply| drop(reply.send(Ok(()))));
-        let fence = step
-            .clone()
-            .and_then(|step| step.fence.ok_or_else(Fault::no_state));
+        let fence = step.clone().and_then(|step| {
+            step.fence
+                .ok_or_else(|| Fault::broken("no fence was drawn"))
+        });
         drawers
             .into_iter()
             .for_each(|reply| drop(reply.send(fence.clone())));
