@@ -7,6 +7,8 @@
 // The included files are the public face of their own crate, and the models use only part of it.
 #![allow(dead_code, unreachable_pub)]
 
+#[path = "../../crates/lock-local/src/entries.rs"]
+mod entries;
 #[path = "../../crates/lock-local/src/entry.rs"]
 mod entry;
 #[path = "../../crates/lock-local/src/lease.rs"]

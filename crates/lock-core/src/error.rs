@@ -161,6 +161,8 @@ impl LockError {
 /// How a lease ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+// A word wide: a byte here makes every `Result<Lease>` move in pieces, at a tenth of a local grant.
+#[repr(usize)]
 pub enum Loss {
     /// Its deadline passed.
     Expired,

@@ -1,11 +1,11 @@
 //! The state of one name that is in use.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, hash::BuildHasher};
 
 use compact_str::CompactString;
 use lock_core::Fence;
 
-use crate::sync::{Arc, Notify};
+use crate::sync::{Arc, Hasher, Notify};
 
 /// Nanoseconds since the locker was built: half the size of an `Instant`, and fits an atomic.
 pub(crate) type Tick = i64;
@@ -23,6 +23,14 @@ pub(crate) const FIRST_TICKET: Owner = 1 << 63;
 pub(crate) struct Key<'a> {
     pub(crate) name: &'a str,
     pub(crate) hash: u64,
+}
+
+impl<'a> Key<'a> {
+    #[inline]
+    pub(crate) fn new(name: &'a str, hasher: &Hasher) -> Self {
+        let hash = hasher.hash_one(name);
+        Self { name, hash }
+    }
 }
 
 pub(crate) struct Entry {

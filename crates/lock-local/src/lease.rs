@@ -30,9 +30,9 @@ pub struct LocalLease {
 }
 
 impl LocalLease {
-    #[inline]
-    pub(crate) fn new(shard: &Arc<Shard>, key: Key, grant: Grant, waited: Duration) -> Self {
-        let lease = Self {
+    #[inline(always)]
+    pub(crate) fn new(shard: &Arc<Shard>, key: Key, grant: Grant) -> Self {
+        Self {
             name: key.name.into(),
             hash: key.hash,
             fence: grant.fence,
@@ -40,8 +40,14 @@ impl LocalLease {
             deadline: AtomicI64::new(grant.deadline),
             state: AtomicU8::new(HELD),
             shard: Arc::clone(shard),
-        };
-        // Only now, so that a subscriber that panics cannot leak the lock.
+        }
+    }
+
+    /// Apart from `new`, which can then build the lease in its caller's place.
+    #[cold]
+    pub(crate) fn announced(shard: &Arc<Shard>, key: Key, grant: Grant, waited: Duration) -> Self {
+        // First, so that a subscriber that panics cannot leak the lock.
+        let lease = Self::new(shard, key, grant);
         EVENTS.granted(key.name, lease.fence, waited);
         lease
     }

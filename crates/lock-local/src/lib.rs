@@ -16,6 +16,7 @@
 
 // `loom-tests` compiles these same files beside its own `clock`, `reaper` and `sync`.
 mod clock;
+mod entries;
 mod entry;
 mod lease;
 mod locker;

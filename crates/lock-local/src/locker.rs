@@ -3,10 +3,17 @@ use std::{fmt, time::Duration};
 use async_trait::async_trait;
 use lock_core::{
     Lease, LockError, Locker, Result,
-    backend::{FOREVER, Stopwatch, check_name},
+    backend::{Events, FOREVER, Stopwatch, check_name},
 };
 
-use crate::{entry::Tick, lease::LocalLease, shard::EVENTS, shards::Shards, sync::Arc};
+use crate::{
+    entry::{Key, Tick},
+    lease::LocalLease,
+    shard::EVENTS,
+    shards::Shards,
+    sync::Arc,
+    table::Grant,
+};
 
 /// Named locks for the tasks of one process. Clones share their locks.
 ///
@@ -47,14 +54,13 @@ impl LocalLocker {
     pub async fn acquire(&self, name: &str) -> Result<LocalLease> {
         check_name(name)?;
         let key = self.0.key(name);
-        let (grant, waited) = match self.0.take(key) {
-            Ok(grant) => (grant, Duration::ZERO),
-            Err(mut waiter) => {
-                let wait = Stopwatch::start();
-                (waiter.wait(|| EVENTS.waiting(name)).await, wait.elapsed())
-            }
+        let mut waiter = match self.0.take(key) {
+            Ok(grant) => return Ok(self.lease(key, grant, Duration::ZERO)),
+            Err(waiter) => waiter,
         };
-        Ok(LocalLease::new(self.0.shard(key), key, grant, waited))
+        let wait = Stopwatch::start();
+        let grant = waiter.wait(|| EVENTS.waiting(name)).await;
+        Ok(self.lease(waiter.key, grant, wait.elapsed()))
     }
 
     /// [`Locker::try_acquire`] without boxing. It is ready at its first poll.
@@ -66,8 +72,17 @@ impl LocalLocker {
     pub async fn try_acquire(&self, name: &str) -> Result<Option<LocalLease>> {
         check_name(name)?;
         let key = self.0.key(name);
-        let lease = |grant| LocalLease::new(self.0.shard(key), key, grant, Duration::ZERO);
+        let lease = |grant| self.lease(key, grant, Duration::ZERO);
         Ok(self.0.try_take(key).map(lease))
+    }
+
+    #[inline(always)]
+    fn lease(&self, key: Key, grant: Grant, waited: Duration) -> LocalLease {
+        let shard = self.0.shard(key);
+        if Events::debug_wanted() {
+            return LocalLease::announced(shard, key, grant, waited);
+        }
+        LocalLease::new(shard, key, grant)
     }
 }
 

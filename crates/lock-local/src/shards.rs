@@ -2,7 +2,6 @@
 
 use std::{
     future::poll_fn,
-    hash::BuildHasher,
     pin::pin,
     task::{Context, Waker},
 };
@@ -47,8 +46,7 @@ impl Shards {
 
     #[inline]
     pub(crate) fn key<'a>(&self, name: &'a str) -> Key<'a> {
-        let hash = self.hasher.hash_one(name);
-        Key { name, hash }
+        Key::new(name, &self.hasher)
     }
 
     #[inline]
@@ -142,7 +140,7 @@ fn spend_budget() {
 /// if it was handed that.
 pub(crate) struct Waiter<'a> {
     shards: &'a Shards,
-    key: Key<'a>,
+    pub(crate) key: Key<'a>,
     /// `None` for one that only has to let other tasks run first.
     place: Option<Place>,
 }

@@ -8,19 +8,16 @@
 //! 4. A name with waiters has a timer, at or before its deadline. Other names are swept lazily,
 //!    so that an uncontended grant sets no timer.
 
-use std::{collections::BTreeSet, hash::BuildHasher};
+use std::collections::BTreeSet;
 
 use compact_str::CompactString;
-use hashbrown::{HashTable, hash_table};
 use lock_core::Fence;
 
 use crate::{
+    entries::Entries,
     entry::{Effects, Entry, FIRST_TICKET, Key, NEVER, Owner, Tick},
     sync::{Arc, Hasher, Notify},
 };
-
-/// A table this small is not shrunk, so that a few names can come and go without allocating.
-const SMALL: usize = 16;
 
 /// A name won: its fence, and its lifetime.
 #[derive(Clone, Copy)]
@@ -41,12 +38,11 @@ pub(crate) struct Place {
 #[repr(C)]
 pub(crate) struct Table {
     fence: Fence,
-    entries: HashTable<Entry>,
+    entries: Entries,
     /// When the reaper has been asked to come.
     due: Tick,
     sweep_at: Tick,
     ttl: Option<Tick>,
-    hasher: Hasher,
     next_ticket: Owner,
     timers: BTreeSet<(Tick, CompactString)>,
 }
@@ -55,11 +51,10 @@ impl Table {
     pub(crate) fn new(ttl: Option<Tick>, floor: Fence, hasher: Hasher) -> Self {
         Self {
             fence: floor,
-            entries: HashTable::with_capacity(3),
+            entries: Entries::new(hasher),
             due: NEVER,
             sweep_at: NEVER,
             ttl,
-            hasher,
             next_ticket: FIRST_TICKET,
             timers: BTreeSet::new(),
         }
@@ -77,29 +72,21 @@ impl Table {
         // `Fence::from_clock` leaves more room to count in than centuries of grants can use.
         let fence = Fence::new(self.fence.get() + 1)?;
         let deadline = self.lifetime_from(now);
-        let rehash = |entry: &Entry| self.hasher.hash_one(entry.name.as_str());
-        match self
-            .entries
-            .entry(key.hash, |entry| entry.name == key.name, rehash)
-        {
-            hash_table::Entry::Vacant(slot) => {
-                slot.insert(Entry {
+        match self.entries.named(key) {
+            None => {
+                let entry = Entry {
                     name: key.name.into(),
                     owner: fence.get(),
                     deadline,
                     audience: None,
-                });
+                };
+                self.entries.insert(key, entry);
             }
-            hash_table::Entry::Occupied(slot) => {
-                let entry = slot.into_mut();
-                if entry.deadline <= now {
-                    return self.take_over(key, ticket, now, effects);
-                }
-                if Some(entry.owner) != ticket {
-                    return None;
-                }
-                (entry.owner, entry.deadline) = (fence.get(), deadline);
+            Some(entry) if entry.deadline <= now => {
+                return self.take_over(key, ticket, now, effects);
             }
+            Some(entry) if Some(entry.owner) != ticket => return None,
+            Some(entry) => (entry.owner, entry.deadline) = (fence.get(), deadline),
         }
         self.fence = fence;
         // An overdue reaper may be on a runtime that stands idle, so this one is asked too.
@@ -153,16 +140,12 @@ impl Table {
         now: impl FnOnce() -> Tick,
         effects: &mut Effects,
     ) -> bool {
-        let Ok(mut slot) = self
-            .entries
-            .find_entry(key.hash, |entry| entry.owner == owner)
-        else {
+        let Some(entry) = self.entries.owned(key, owner) else {
             if let Some(audience) = self.entry(key).and_then(|entry| entry.audience.as_mut()) {
                 audience.queue.remove(&owner);
             }
             return false;
         };
-        let entry = slot.get_mut();
         if let Some(audience) = &mut entry.audience {
             effects.watchers = audience.watchers.take();
             if let Some((ticket, signal)) = audience.queue.pop_first() {
@@ -175,10 +158,7 @@ impl Table {
                 self.timers.remove(&(timer, key.name.into()));
             }
         }
-        slot.remove();
-        if self.entries.num_buckets() > SMALL.max(self.entries.len() * 8) {
-            self.shrink();
-        }
+        self.entries.remove(key, owner);
         true
     }
 
@@ -191,8 +171,7 @@ impl Table {
         effects: &mut Effects,
     ) -> Option<&mut Entry> {
         self.settle(key, now, effects);
-        self.entries
-            .find_mut(key.hash, |entry| entry.owner == owner)
+        self.entries.owned(key, owner)
     }
 
     /// Gives `owner` a full lifetime, if it still has the name, and returns the new deadline.
@@ -220,8 +199,7 @@ impl Table {
             self.sweep(now, &mut names);
         }
         let reaped = names.into_iter().map(|name| {
-            let hash = self.hasher.hash_one(name.as_str());
-            let (key, mut effects) = (Key { name: &name, hash }, Effects::default());
+            let (key, mut effects) = (self.entries.key(&name), Effects::default());
             if let Some(audience) = self.entry(key).and_then(|entry| entry.audience.as_mut()) {
                 audience.timer.take_if(|at| *at <= now);
             }
@@ -241,15 +219,14 @@ impl Table {
     }
 
     pub(crate) fn entry(&mut self, key: Key) -> Option<&mut Entry> {
-        self.entries
-            .find_mut(key.hash, |entry| entry.name == key.name)
+        self.entries.named(key)
     }
 
     /// Lists the names past their deadline, and plans the next sweep.
     fn sweep(&mut self, now: Tick, expired: &mut Vec<CompactString>) {
         let renewed = self.lifetime_from(now);
         let mut earliest = NEVER;
-        for entry in &self.entries {
+        for entry in self.entries.iter() {
             if entry.deadline > now {
                 earliest = earliest.min(entry.deadline);
                 continue;
@@ -292,11 +269,5 @@ impl Table {
     #[inline]
     fn lifetime_from(&self, now: Tick) -> Tick {
         self.ttl.map_or(NEVER, |ttl| now + ttl)
-    }
-
-    #[cold]
-    fn shrink(&mut self) {
-        let rehash = |entry: &Entry| self.hasher.hash_one(entry.name.as_str());
-        self.entries.shrink_to(self.entries.len() * 2, rehash);
     }
 }
