@@ -1,0 +1,89 @@
+//! The entries of one table, in memory that follows their number.
+
+use hashbrown::HashTable;
+
+use crate::{
+    entry::{Entry, Key, Owner},
+    sync::Hasher,
+};
+
+/// A hash table this small is not shrunk, so that a few names can come and go without allocating.
+const SMALL: usize = 16;
+
+#[repr(C)]
+pub(crate) struct Entries {
+    /// Most tables have one name at a time, which then touches no other cache line.
+    first: Option<Entry>,
+    rest: HashTable<Entry>,
+    hasher: Hasher,
+}
+
+impl Entries {
+    pub(crate) fn new(hasher: Hasher) -> Self {
+        Self {
+            first: None,
+            rest: HashTable::with_capacity(3),
+            hasher,
+        }
+    }
+
+    pub(crate) fn key<'a>(&self, name: &'a str) -> Key<'a> {
+        Key::new(name, &self.hasher)
+    }
+
+    #[inline]
+    pub(crate) fn named(&mut self, key: Key) -> Option<&mut Entry> {
+        self.find(key, |entry| entry.name == key.name)
+    }
+
+    /// Quicker than [`named`](Self::named), since it compares no text.
+    #[inline]
+    pub(crate) fn owned(&mut self, key: Key, owner: Owner) -> Option<&mut Entry> {
+        self.find(key, |entry| entry.owner == owner)
+    }
+
+    #[inline]
+    fn find(&mut self, key: Key, is: impl Fn(&Entry) -> bool) -> Option<&mut Entry> {
+        match &mut self.first {
+            Some(first) if is(first) => Some(first),
+            _ if self.rest.is_empty() => None,
+            _ => self.rest.find_mut(key.hash, is),
+        }
+    }
+
+    /// Adds the entry of a name that has none.
+    #[inline]
+    pub(crate) fn insert(&mut self, key: Key, entry: Entry) {
+        match &mut self.first {
+            first @ None => *first = Some(entry),
+            Some(_) => self.insert_in_rest(key, entry),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn remove(&mut self, key: Key, owner: Owner) {
+        match &self.first {
+            Some(first) if first.owner == owner => self.first = None,
+            _ => self.remove_from_rest(key, owner),
+        }
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Entry> {
+        self.first.iter().chain(&self.rest)
+    }
+
+    fn insert_in_rest(&mut self, key: Key, entry: Entry) {
+        let rehash = |entry: &Entry| Key::new(&entry.name, &self.hasher).hash;
+        self.rest.insert_unique(key.hash, entry, rehash);
+    }
+
+    fn remove_from_rest(&mut self, key: Key, owner: Owner) {
+        if let Ok(slot) = self.rest.find_entry(key.hash, |entry| entry.owner == owner) {
+            slot.remove();
+        }
+        if self.rest.num_buckets() > SMALL.max(self.rest.len() * 8) {
+            let rehash = |entry: &Entry| Key::new(&entry.name, &self.hasher).hash;
+            self.rest.shrink_to((self.rest.len() * 2).max(3), rehash);
+        }
+    }
+}

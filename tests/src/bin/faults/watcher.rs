@@ -1,0 +1,170 @@
+//! The supervisor's end of one worker: it records what that prints, and plays the resource.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
+
+use lock_core::Fence;
+use lock_tests::child::Child;
+use tokio::{
+    process::Command,
+    sync::{mpsc, oneshot},
+};
+
+use crate::{
+    Plan,
+    history::{History, Hold, Verdict},
+};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Order {
+    /// SIGKILL, and start another.
+    Kill,
+    Stop,
+    Resume,
+    /// A command that the worker answers with `done`.
+    Say(&'static str),
+}
+
+/// Dropping it kills the worker.
+pub(crate) struct Watcher(mpsc::Sender<(Order, oneshot::Sender<()>)>);
+
+impl Watcher {
+    pub(crate) fn start(
+        worker: usize,
+        target: String,
+        plan: &Plan,
+        history: &Arc<Mutex<History>>,
+    ) -> Self {
+        let mut seeds = fastrand::Rng::with_seed(plan.seed ^ (worker as u64) << 32);
+        let flaw = plan.flaw.clone();
+        let mut spawn = move || {
+            let mut command = Command::new(std::env::current_exe().unwrap());
+            Child::spawn(command.args(["worker", &target, &seeds.u64(..).to_string(), &flaw]))
+        };
+        let (orders, mut inbox) = mpsc::channel(1);
+        let mut recorder = Recorder {
+            worker,
+            history: Arc::clone(history),
+            open: HashMap::new(),
+        };
+        tokio::spawn(async move {
+            let (mut child, mut awaited) = (spawn(), None);
+            loop {
+                tokio::select! {
+                    line = child.next_line() => match line.expect("a worker died by itself").as_str() {
+                        "done" => obeyed(awaited.take()),
+                        line => if let Some(task) = recorder.record(line) {
+                            child.send(task).await;
+                        },
+                    },
+                    order = inbox.recv() => {
+                        let Some((order, reply)) = order else { return };
+                        awaited = Some(reply);
+                        match order {
+                            Order::Stop => child.stop(),
+                            Order::Resume => child.resume(),
+                            Order::Kill => {
+                                recorder.kill(&mut child).await;
+                                child = spawn();
+                            }
+                            Order::Say(command) => {
+                                child.send(command).await;
+                                continue;
+                            }
+                        }
+                        obeyed(awaited.take());
+                    }
+                }
+            }
+        });
+        Self(orders)
+    }
+
+    pub(crate) async fn order(&self, order: Order) {
+        let (reply, obeyed) = oneshot::channel();
+        assert!(
+            self.0.send((order, reply)).await.is_ok(),
+            "a worker is gone"
+        );
+        obeyed.await.expect("a worker is gone");
+    }
+}
+
+fn obeyed(reply: Option<oneshot::Sender<()>>) {
+    reply.expect("an order").send(()).unwrap();
+}
+
+struct Recorder {
+    worker: usize,
+    history: Arc<Mutex<History>>,
+    /// By task.
+    open: HashMap<i64, Hold>,
+}
+
+impl Recorder {
+    /// Gives the task, if it waits for its write to be answered.
+    fn record<'a>(&mut self, line: &'a str) -> Option<&'a str> {
+        let (event, rest) = line.split_once(' ').unwrap_or((line, ""));
+        let numbers: Vec<i64> = rest
+            .split(' ')
+            .map_while(|number| number.parse().ok())
+            .collect();
+        let mut history = self.history.lock().unwrap();
+        match (event, &numbers[..]) {
+            ("hold", &[task, name, fence, asked, granted, deadline]) => {
+                let hold = Hold {
+                    worker: self.worker,
+                    name: name as usize,
+                    fence: Fence::try_from(fence).unwrap(),
+                    asked,
+                    granted,
+                    ended: granted,
+                    deadline,
+                    write_refused: false,
+                    verdict: Verdict::Killed,
+                };
+                self.open.insert(task, hold);
+            }
+            ("write", [task]) => {
+                let hold = self.open.get_mut(task).unwrap();
+                let written = history.resources[hold.name]
+                    .write(hold.fence, |writes| writes.push(hold.fence));
+                hold.write_refused = written.is_err();
+                return Some(rest);
+            }
+            ("end", &[task, ended, deadline, held]) => {
+                let verdict = if held == 1 {
+                    Verdict::Held
+                } else {
+                    Verdict::Told
+                };
+                let hold = self.open.remove(&task).unwrap();
+                history.holds.push(Hold {
+                    ended,
+                    deadline,
+                    verdict,
+                    ..hold
+                });
+            }
+            ("cancelled", _) => history.cancelled += 1,
+            ("leftover", _) => history.leftovers.push(rest.to_owned()),
+            _ => panic!("a worker said {line:?}"),
+        }
+        None
+    }
+
+    async fn kill(&mut self, child: &mut Child) {
+        child.kill().await;
+        while let Some(line) = child.next_line().await {
+            self.record(&line);
+        }
+        // All that is known of these is their grant: each may have released before it could say so.
+        self.history
+            .lock()
+            .unwrap()
+            .holds
+            .extend(self.open.drain().map(|(_, hold)| hold));
+    }
+}
