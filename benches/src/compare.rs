@@ -5,11 +5,13 @@ mod by_hand;
 mod harness;
 mod local;
 mod sql;
+mod wide;
 
 const SECTIONS: &[(&str, fn())] = &[
     ("local", local::run),
     ("sql", sql::run),
     ("axum", axum::run),
+    ("wide", wide::run),
 ];
 
 fn main() {

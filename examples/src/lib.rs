@@ -15,3 +15,15 @@ mod sql {}
 #[cfg(all(doctest, feature = "sql"))]
 #[doc = include_str!("../../docs/transactions.md")]
 mod transactions {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+mod readme {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/guarantees.md")]
+mod guarantees {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/local.md")]
+mod local {}

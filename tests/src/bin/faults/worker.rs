@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// How long what is left over gets to go away.
-const GRACE: Duration = Duration::from_secs(10);
+const GRACE: Duration = Duration::from_secs(5);
 
 struct Task {
     id: usize,
