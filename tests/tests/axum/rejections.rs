@@ -1,0 +1,126 @@
+//! Each status, and when it comes.
+
+use std::{future::pending, sync::Arc, time::Duration};
+
+use axum::{extract::Path, http::StatusCode, routing::get};
+use lock_axum::{LockLayer, Locked};
+use lock_core::{Lease, Locker, Result};
+
+use crate::{
+    app::App,
+    backend::{Backend, Store},
+    on_every_backend,
+};
+
+const BRIEFLY: Duration = Duration::from_millis(50);
+
+on_every_backend!(a_held_lock_is_409, a_bad_name_is_400);
+
+async fn a_held_lock_is_409(backend: Backend) {
+    let _held = backend.take().await;
+    for wait in [Duration::ZERO, BRIEFLY] {
+        let (app, script) = App::scripted(backend.layer().wait(wait)).await;
+        app.fetch("7").await.assert_rejected(409);
+        assert!(script.is_idle());
+    }
+}
+
+async fn a_bad_name_is_400(backend: Backend) {
+    let layer = LockLayer::new(backend.locker, |Path(count)| "account".repeat(count));
+    let app = App::serve(get("done").route_layer(layer)).await;
+    app.fetch("0").await.assert_rejected(400);
+    app.fetch("1000").await.assert_rejected(400);
+    app.fetch("1").await.assert_ok("done");
+}
+
+#[tokio::test]
+async fn a_broken_directory_is_503() {
+    let backend = Backend::file().await;
+    let Store::Directory(dir) = &backend.store else {
+        unreachable!()
+    };
+    backend.lose_leases().await;
+    std::fs::write(dir.path().join("locks"), "no longer a directory").unwrap();
+    let (app, script) = App::scripted(backend.layer()).await;
+    app.fetch("7").await.assert_rejected(503);
+    assert!(script.is_idle());
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_silent_or_unreachable_postgres_is_503() {
+    let backend = Backend::postgres().await;
+    let (hasty, _) = App::scripted(backend.layer().wait(BRIEFLY)).await;
+    let (patient, _) = App::scripted(backend.layer()).await;
+    let Store::Server(proxy) = backend.store else {
+        unreachable!()
+    };
+    proxy.silence();
+    hasty.fetch("7").await.assert_rejected(503);
+    drop(proxy);
+    patient.fetch("8").await.assert_rejected(503);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_release_that_postgres_never_confirms_is_500() {
+    let backend = Backend::postgres_with_session_timeout(Duration::from_secs(3600)).await;
+    let layer = backend.layer().max_hold(BRIEFLY);
+    let Store::Server(proxy) = backend.store else {
+        unreachable!()
+    };
+    let proxy = Arc::new(proxy);
+    let app = App::serve(get(async move || proxy.silence()).route_layer(layer)).await;
+    app.fetch("7").await.assert_rejected(500);
+}
+
+/// A backend that never answers.
+struct Hung;
+
+#[async_trait::async_trait]
+impl Locker for Hung {
+    async fn acquire(&self, _: &str) -> Result<Box<dyn Lease>> {
+        pending().await
+    }
+
+    async fn try_acquire(&self, _: &str) -> Result<Option<Box<dyn Lease>>> {
+        pending().await
+    }
+}
+
+fn hung_layer() -> LockLayer<Path<u64>> {
+    LockLayer::new(Arc::new(Hung), |_| "account").wait(Duration::MAX)
+}
+
+#[tokio::test]
+async fn the_wait_ends_when_the_backend_hangs() {
+    for wait in [Duration::ZERO, BRIEFLY] {
+        let (app, _) = App::scripted(hung_layer().wait(wait)).await;
+        app.fetch("7").await.assert_rejected(503);
+    }
+}
+
+#[tokio::test]
+async fn a_failed_extractor_gives_its_own_rejection_and_asks_for_no_lock() {
+    let (app, _) = App::scripted(hung_layer()).await;
+    let bare = App::serve(get(async |_: Path<u64>| ())).await;
+    let (reply, own) = (app.fetch("seven").await, bare.fetch("seven").await);
+    assert_eq!((reply.status, reply.body), (400, own.body));
+}
+
+#[tokio::test]
+async fn the_response_to_a_rejection_can_be_replaced() {
+    let backend = Backend::local();
+    let _held = backend.take().await;
+    let layer = backend.layer().wait(Duration::ZERO);
+    let layer = layer.on_rejection(|rejection| (StatusCode::LOCKED, format!("{rejection:?}")));
+    let reply = App::scripted(layer).await.0.fetch("7").await;
+    assert_eq!((reply.status, reply.body.as_str()), (423, "Busy"));
+}
+
+#[tokio::test]
+async fn locked_without_the_layer_says_so() {
+    let reply = App::serve(get(async |_: Locked| ())).await.fetch("7").await;
+    reply.assert_rejected(500);
+    assert!(reply.body.contains("no `LockLayer`"), "{reply:?}");
+}
