@@ -6,11 +6,11 @@ use lock_core::{Deadliner, Fence, Lease, LockError, Result};
 use super::site::Site;
 use crate::{engine::Slot, lock};
 
-/// A lease of a site's locker, which counts towards `max_held` until it is released.
+/// A file or local lease, which counts towards `max_held` until it is released.
 pub(super) struct SqliteLease {
     slot: Mutex<Option<Slot>>,
     lease: Box<dyn Lease>,
-    /// A locker that connects later must find the locker that granted this.
+    /// A locker that connects later must find the in-process locks that this is one of.
     _site: Arc<Site>,
 }
 

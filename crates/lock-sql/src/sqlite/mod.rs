@@ -59,6 +59,7 @@ impl Builder<Sqlite> {
 
 struct SqliteEngine {
     site: Arc<Site>,
+    locker: Box<dyn Locker>,
     slots: Slots,
 }
 
@@ -86,12 +87,16 @@ async fn start(pool: SqlitePool, options: Options) -> Result<Arc<dyn Engine<Sqli
     if let Some(why) = foreign_format(format) {
         return Err(unfit(why));
     }
-    let site = match file.as_str() {
+    let (site, locker) = match file.as_str() {
         "" => Site::in_memory(given),
         file => Site::beside(file.into(), options.in_process_only).await?,
     };
     let slots = Slots::new(options.max_held);
-    Ok(Arc::new(SqliteEngine { site, slots }))
+    Ok(Arc::new(SqliteEngine {
+        site,
+        locker,
+        slots,
+    }))
 }
 
 /// Creates the tables if they are absent. Returns the database's path, if any, and their format.
@@ -123,11 +128,11 @@ impl SqliteEngine {
 #[async_trait]
 impl Locker for SqliteEngine {
     async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>> {
-        self.lease(self.site.locker.acquire(name).await?)
+        self.lease(self.locker.acquire(name).await?)
     }
 
     async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
-        let lease = self.site.locker.try_acquire(name).await?;
+        let lease = self.locker.try_acquire(name).await?;
         lease.map(|lease| self.lease(lease)).transpose()
     }
 }

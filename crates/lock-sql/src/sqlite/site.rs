@@ -1,4 +1,4 @@
-//! Where the locks of one SQLite database are. All of a process's lockers on it share that.
+//! Where the locks of one SQLite database are, and what a process's lockers on it share.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -14,7 +14,8 @@ use lock_local::LocalLocker;
 use crate::{engine::ScopeLock, lock};
 
 pub(super) struct Site {
-    pub(super) locker: Box<dyn Locker>,
+    /// Unused where there are lock files.
+    in_process: LocalLocker,
     /// For each name held by a scope that is waiting, the name that it waits for.
     blocked: Mutex<HashMap<String, Arc<str>>>,
 }
@@ -29,36 +30,42 @@ enum Address {
 static SITES: Mutex<BTreeMap<Address, Weak<Site>>> = Mutex::new(BTreeMap::new());
 
 impl Site {
-    pub(super) fn in_memory(name: PathBuf) -> Arc<Self> {
-        Self::at(Address::Memory(name), LocalLocker::without_expiry())
+    /// The site and the locks of a database that has no file.
+    pub(super) fn in_memory(name: PathBuf) -> (Arc<Self>, Box<dyn Locker>) {
+        Self::in_process(Address::Memory(name))
     }
 
-    pub(super) async fn beside(file: PathBuf, in_process_only: bool) -> Result<Arc<Self>> {
+    pub(super) async fn beside(
+        file: PathBuf,
+        in_process_only: bool,
+    ) -> Result<(Arc<Self>, Box<dyn Locker>)> {
         let resolving = file.clone();
         let resolved = tokio::task::spawn_blocking(|| only_path(resolving)).await;
         let resolved = resolved.unwrap_or_else(|cause| Err(cause.into()));
         let file =
             resolved.map_err(|cause| LockError::misconfigured("the database", file, cause))?;
         if in_process_only {
-            return Ok(Self::at(
-                Address::Process(file),
-                LocalLocker::without_expiry(),
-            ));
+            return Ok(Self::in_process(Address::Process(file)));
         }
         let mut directory = file.clone().into_os_string();
         directory.push("-locks");
-        let locker = FileLocker::open(PathBuf::from(directory)).await?;
-        Ok(Self::at(Address::Files(file), locker))
+        let locker = FileLocker::open(directory).await?;
+        Ok((Self::at(Address::Files(file)), Box::new(locker)))
     }
 
-    /// The site at `address`, which gets `locker` if it is new.
-    fn at(address: Address, locker: impl Locker + 'static) -> Arc<Self> {
+    fn in_process(address: Address) -> (Arc<Self>, Box<dyn Locker>) {
+        let site = Self::at(address);
+        let locker = Box::new(site.in_process.clone());
+        (site, locker)
+    }
+
+    fn at(address: Address) -> Arc<Self> {
         let mut sites = lock(&SITES);
         if let Some(site) = sites.get(&address).and_then(Weak::upgrade) {
             return site;
         }
         let site = Arc::new(Self {
-            locker: Box::new(locker),
+            in_process: LocalLocker::without_expiry(),
             blocked: Mutex::default(),
         });
         sites.retain(|_, site| site.strong_count() > 0);
