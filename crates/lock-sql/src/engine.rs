@@ -59,7 +59,7 @@ pub(crate) trait Dialect<DB: Database>: Send + Sync {
     fn begin(&self) -> SqlStr;
 
     /// What undoes the settings of [`begin`](Self::begin) after a rollback.
-    fn after_rollback(&self) -> Option<&'static str> {
+    fn after_rollback(&self) -> Option<SqlStr> {
         None
     }
 
@@ -79,8 +79,6 @@ pub(crate) trait Dialect<DB: Database>: Send + Sync {
 pub(crate) struct Want<'a> {
     pub(crate) name: &'a str,
     pub(crate) wait: Duration,
-    #[cfg_attr(not(any(feature = "postgres", feature = "mysql")), expect(dead_code))]
-    pub(crate) in_transaction: bool,
     #[cfg_attr(not(feature = "sqlite"), expect(dead_code))]
     pub(crate) held: &'a [ScopeLock],
 }

@@ -1,9 +1,15 @@
 //! Scopes, and calls inside them, that are dropped.
 
-use std::{future::poll_fn, pin::pin, task::Poll};
+use std::{
+    future::{pending, poll_fn},
+    pin::pin,
+    task::Poll,
+    time::Duration,
+};
 
 use lock_sql::{Error, Transaction};
 use sqlx::Connection;
+use tokio::{sync::oneshot, time::timeout};
 
 use crate::env::*;
 
@@ -13,6 +19,9 @@ on!(all:
     a_call_dropped_at_any_poll_cannot_half_apply_the_transaction,
 );
 on!(servers:
+    clean_up_ends_on_a_silent_network,
+    a_write_after_a_dropped_transaction_fails_or_lasts,
+    a_storm_of_cancelled_waits_does_not_use_up_the_server,
     a_scope_dropped_while_it_waits_frees_its_locks_and_its_place_in_the_pool,
     a_dropped_wait_fails_every_later_call,
     a_dropped_begin_of_sqlxs_own_fails_the_transaction,
@@ -173,4 +182,45 @@ async fn a_dropped_begin_of_sqlxs_own_fails_the_transaction<DB: Db>(env: Env<DB>
     });
     assert_code(transaction.await, "LOCK_BACKEND_FAILED");
     assert_eq!(env.log().await, []);
+}
+
+async fn a_storm_of_cancelled_waits_does_not_use_up_the_server<DB: Db>(env: Env<DB>) {
+    let locks = env.locker_on(&env.pool(1)).await;
+    let _busy = locks.acquire("name").await.unwrap();
+    for _ in 0..20 {
+        let wait = locks.with_transaction(async |tx| Ok::<_, Error>(tx.lock("name").await?));
+        assert!(timeout(Duration::from_millis(30), wait).await.is_err());
+    }
+    // Two seats, and two that the server may be slow to clear.
+    assert!(env.waiters().await <= 4);
+}
+
+async fn a_write_after_a_dropped_transaction_fails_or_lasts<DB: Db>(env: Env<DB>) {
+    let ((locks, _), mut wrote) = (env.pair().await, false);
+    let session = locks.with_session(async |session| {
+        let (inside, entered) = oneshot::channel();
+        let transaction = session.with_transaction(async |tx| {
+            write::<DB>(tx, 1).await?;
+            inside.send(()).unwrap();
+            pending::<Result<(), Error>>().await
+        });
+        tokio::select! { outcome = transaction => panic!("{outcome:?}"), _ = entered => {} }
+        wrote = write::<DB>(session, 2).await.is_ok();
+        Ok::<_, Error>(())
+    });
+    assert_code(session.await, "LOCK_BACKEND_FAILED");
+    assert_eq!(env.log().await, Vec::from_iter(wrote.then_some(2)));
+}
+
+async fn clean_up_ends_on_a_silent_network<DB: Db>(env: Env<DB>) {
+    let (proxy, through) = env.proxied().await;
+    let locks = through.locker().await;
+    let transaction = locks.with_transaction(async |tx| {
+        let nested = tx.with_transaction(async |_| {
+            proxy.silence();
+            give_up()
+        });
+        nested.await
+    });
+    assert_gave_up(transaction.await);
 }

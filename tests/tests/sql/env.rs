@@ -140,11 +140,15 @@ impl<DB: Db> Env<DB> {
         eventually(async || self.holder(name).await != Some(id)).await;
     }
 
-    /// Waits until a scope is queued on the server for a named lock.
-    pub(crate) async fn someone_waits(&self) {
+    /// How many scopes are queued on the server for a named lock.
+    pub(crate) async fn waiters(&self) -> usize {
         let postgres = format!("SELECT pid FROM {ADVISORY_LOCKS} AND NOT granted");
         let mysql = "SELECT id FROM information_schema.processlist WHERE db = DATABASE() AND state = 'User lock'";
-        eventually(async || !self.run(self.spell(&postgres, mysql)).await.is_empty()).await;
+        self.run(self.spell(&postgres, mysql)).await.len()
+    }
+
+    pub(crate) async fn someone_waits(&self) {
+        eventually(async || self.waiters().await > 0).await;
     }
 
     pub(crate) fn worker(&self, timeout: Duration) -> Child {

@@ -4,12 +4,13 @@ use std::{cell::Cell, process::Stdio};
 
 use futures_util::future::join_all;
 use lock_core::{Fence, Lease, LockError};
-use lock_sql::{Error, SqlLocker};
+use lock_sql::{Error, Isolation, SqlLocker};
 use tokio::io::AsyncWriteExt;
 
 use crate::env::*;
 
 on!(servers:
+    serializable_fence_checks_do_not_deadlock,
     fences_rise_across_a_crash_under_load_without_help_from_the_clock,
     fences_rise_across_the_restore_of_an_older_dump,
     lockers_that_start_never_lower_the_fence,
@@ -219,5 +220,26 @@ async fn many_check_a_new_resource_at_once<DB: Db>(env: Env<DB>) {
             }
         };
         join_all((0..20).map(check)).await;
+    }
+}
+
+async fn serializable_fence_checks_do_not_deadlock<DB: Db>(env: Env<DB>) {
+    let locks = env
+        .builder()
+        .isolation(Isolation::Serializable)
+        .connect()
+        .await
+        .unwrap();
+    let check = async |_| {
+        let fence = Fence::new(7).unwrap();
+        locks
+            .with_transaction(async |tx| Ok::<_, Error>(tx.check_fence("resource", fence).await?))
+            .await
+    };
+    let outcomes = join_all((0..20).map(check)).await;
+    assert!(outcomes.iter().any(Result::is_ok));
+    // PostgreSQL asks for retries, as that level does.
+    for error in outcomes.into_iter().filter_map(Result::err) {
+        assert!(error.to_string().contains("could not serialize"), "{error}");
     }
 }

@@ -2,13 +2,14 @@
 
 use std::{pin::pin, time::Duration};
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::join_all};
 use lock_core::{Fence, Lease, LockError, Loss};
 use tokio::time::Instant;
 
 use crate::env::*;
 
 on!(servers:
+    everyone_who_wants_one_name_on_a_dead_server_fails_together,
     a_killed_connection_ends_its_leases_and_later_calls_reconnect,
     a_waiter_outlasts_a_cut_connection,
     a_holder_behind_a_silent_network_learns_before_another_gets_in,
@@ -119,4 +120,18 @@ async fn a_server_that_does_not_answer_is_a_failure_and_never_busy<DB: Db>(env: 
     assert!(assert_code(connect, "LOCK_BACKEND_FAILED").contains("unreachable"));
     proxy.resume();
     assert_freed(&locks, "name").await;
+}
+
+async fn everyone_who_wants_one_name_on_a_dead_server_fails_together<DB: Db>(env: Env<DB>) {
+    let (proxy, through) = env.proxied().await;
+    let locks = through.locker().await;
+    proxy.silence();
+    proxy.cut();
+    let before = proxy.connections();
+    let (waits, tried) = tokio::join!(biased; join_all((0..50).map(|_| locks.acquire("name"))), locks.try_acquire("name"));
+    assert_code(tried, "LOCK_BACKEND_FAILED");
+    for wait in waits {
+        assert_code(wait, "LOCK_BACKEND_FAILED");
+    }
+    assert_eq!(proxy.connections() - before, 1);
 }

@@ -12,6 +12,8 @@ use sqlx::{
 use crate::env::*;
 
 on!(postgres:
+    a_restore_of_data_alone_lowers_no_fence,
+    a_failed_script_or_unlock_leaves_nothing_in_the_pool,
     sqlx_advisory_locks_and_leases_exclude_each_other,
     a_standby_is_refused,
     pgbouncer_serves_in_session_mode_only,
@@ -138,4 +140,37 @@ async fn rows_of_a_grouped_query_cannot_be_locked(env: Env<Postgres>) {
         });
         assert_code(outcome.await, "LOCK_UNSUPPORTED");
     }
+}
+
+async fn a_failed_script_or_unlock_leaves_nothing_in_the_pool(env: Env<Postgres>) {
+    let pool = env.pool(1);
+    let locks = env.locker_on(&pool).await;
+    let script = locks.with_session(async |session| {
+        run::<Postgres>(session, "BEGIN; SELECT 1 / 0; COMMIT").await
+    });
+    assert!(script.await.is_err());
+
+    // This stands in for a statement timeout that strikes the unlock.
+    let shadow = "CREATE FUNCTION pg_advisory_unlock(int8) RETURNS bool LANGUAGE plpgsql
+        AS 'BEGIN RAISE query_canceled; END'; SET search_path = public, pg_catalog";
+    run::<Postgres>(&mut pool.acquire().await.unwrap(), shadow)
+        .await
+        .unwrap();
+    let transaction = locks.with_transaction(async |tx| {
+        tx.lock("name").await?;
+        give_up()
+    });
+    assert_gave_up(transaction.await);
+    assert_freed(&locks, "name").await;
+}
+
+async fn a_restore_of_data_alone_lowers_no_fence(env: Env<Postgres>) {
+    let (idle, busy) = env.pair().await;
+    let dumped = busy.acquire("name").await.unwrap().fence();
+    // The youngest dump whose restore is sure to be noticed.
+    tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
+    let last = busy.acquire("name").await.unwrap().fence();
+    env.run(&format!("SELECT setval('fenced_lock_fence', {dumped})"))
+        .await;
+    assert!(idle.acquire("name").await.unwrap().fence() > last);
 }

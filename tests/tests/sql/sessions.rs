@@ -7,6 +7,7 @@ use tokio::sync::Barrier;
 use crate::env::*;
 
 on!(all:
+    a_wait_keeps_a_transaction_that_was_begun_in_plain_sql,
     each_step_commits_alone_and_every_exit_frees_the_locks,
     a_sessions_lock_outlasts_its_transactions,
     a_nested_session_frees_only_its_own_locks,
@@ -209,4 +210,18 @@ async fn scopes_can_be_spawned_on_postgres() {
 async fn scopes_can_be_spawned_on_mariadb() {
     let env = Env::<sqlx::MySql>::new(Some(lock_tests::Kind::MariaDb)).await;
     spawn_nested_scopes!(env.locker().await);
+}
+
+async fn a_wait_keeps_a_transaction_that_was_begun_in_plain_sql<DB: Db>(env: Env<DB>) {
+    let (locks, rival) = env.pair().await;
+    let _busy = rival.acquire("busy").await.unwrap();
+    let session = locks.with_session(async |session| {
+        run::<DB>(session, "BEGIN").await?;
+        write::<DB>(session, 1).await?;
+        let wait = std::time::Duration::from_millis(100);
+        assert_code(session.lock_timeout("busy", wait).await, "LOCK_TIMED_OUT");
+        run::<DB>(session, "COMMIT").await
+    });
+    session.await.unwrap();
+    assert_eq!(env.log().await, [1]);
 }

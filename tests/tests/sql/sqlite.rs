@@ -10,6 +10,8 @@ use sqlx::{Sqlite, SqlitePool};
 use crate::env::*;
 
 on!(sqlite:
+    a_nested_transaction_that_ends_the_outer_one_half_applies_nothing,
+    a_busy_begin_leaves_the_session_usable,
     two_processes_exclude_each_other_also_through_a_symlink,
     a_database_that_lock_files_cannot_serve_is_refused_unless_in_process_only,
     named_locks_leave_sqlites_own_locks_intact,
@@ -129,4 +131,37 @@ async fn a_database_in_memory_survives_a_cancelled_transaction_and_has_locks_of_
     assert_freed(&locks, "name").await;
     let log = locks.with_session(async |session| run::<Sqlite>(session, "SELECT n FROM log").await);
     assert_eq!(log.await.unwrap(), [1]);
+}
+
+async fn a_busy_begin_leaves_the_session_usable(env: Env<Sqlite>) {
+    let (locks, mut writer) = (env.locker().await, env.pool(1).acquire().await.unwrap());
+    run::<Sqlite>(&mut writer, "BEGIN IMMEDIATE").await.unwrap();
+    let session = locks.with_session(async |session| {
+        run::<Sqlite>(session, "PRAGMA busy_timeout = 1").await?;
+        assert!(
+            session
+                .with_transaction(async |_| Ok::<_, Error>(()))
+                .await
+                .is_err()
+        );
+        run::<Sqlite>(&mut writer, "COMMIT").await?;
+        session.with_transaction(async |_| Ok::<_, Error>(())).await
+    });
+    session.await.unwrap();
+}
+
+async fn a_nested_transaction_that_ends_the_outer_one_half_applies_nothing(env: Env<Sqlite>) {
+    let (locks, _) = env.pair().await;
+    let transaction = locks.with_transaction(async |tx| {
+        write::<Sqlite>(tx, 1).await?;
+        let conflict = "INSERT OR ROLLBACK INTO log VALUES (1)";
+        assert!(
+            tx.with_transaction(async |nested| run::<Sqlite>(nested, conflict).await)
+                .await
+                .is_err()
+        );
+        write::<Sqlite>(tx, 2).await
+    });
+    assert_code(transaction.await, "LOCK_BACKEND_FAILED");
+    assert_eq!(env.log().await, []);
 }

@@ -180,13 +180,13 @@ async fn opposite_orders_end_with_one_deadlock<DB: Db>(env: Env<DB>) {
 
 async fn a_wait_that_runs_out_changes_no_setting<DB: Db>(env: Env<DB>) {
     let postgres = "SELECT hashtext(string_agg(setting, ',' ORDER BY name)) FROM pg_settings";
-    let isolation = if env.is(Kind::MariaDb) {
-        "tx_isolation"
+    let prefix = if env.is(Kind::MariaDb) {
+        "tx"
     } else {
-        "transaction_isolation"
+        "transaction"
     };
     let mysql = format!(
-        "SELECT CRC32(CONCAT(@@autocommit, @@{isolation}, @@lock_wait_timeout, CONNECTION_ID()))"
+        "SELECT CRC32(CONCAT(@@autocommit, @@{prefix}_read_only, @@{prefix}_isolation, @@lock_wait_timeout, CONNECTION_ID()))"
     );
     let (settings, pool) = (env.spell(postgres, &mysql), env.pool(1));
     let (locks, rival) = (env.locker_on(&pool).await, env.locker().await);
@@ -248,16 +248,25 @@ async fn a_lock_freed_behind_our_back_keeps_the_transaction_from_committing<DB: 
         format!("SELECT pg_advisory_unlock({key})::int"),
         format!("DO RELEASE_LOCK({key})"),
     );
-    let transaction = locks.with_transaction(async |tx| {
-        for name in ["a", "b", "c"] {
-            tx.lock(name).await?;
-        }
-        write::<DB>(tx, 1).await?;
-        run::<DB>(tx, free).await
-    });
-    assert!(assert_code(transaction.await, "LOCK_NOT_HELD").contains("\"b\""));
+    // The lock is the transaction's own, and then the session's around it.
+    for outer in [&["a"][..], &["a", "b"]] {
+        let session = locks.with_session(async |session| {
+            for name in outer {
+                session.lock(name).await?;
+            }
+            let transaction = session.with_transaction(async |tx| {
+                tx.try_lock("b").await?;
+                tx.lock("c").await?;
+                write::<DB>(tx, 1).await?;
+                run::<DB>(tx, &free).await
+            });
+            assert!(assert_code(transaction.await, "LOCK_NOT_HELD").contains("\"b\""));
+            assert!(is_held(&rival, "a").await && !is_held(&rival, "c").await);
+            Ok::<_, Error>(())
+        });
+        assert_eq!(session.await.is_ok(), outer == ["a"]);
+    }
     assert_eq!(env.log().await, []);
-    assert!(!is_held(&rival, "a").await && !is_held(&rival, "c").await);
 }
 
 async fn the_isolation_level_can_be_chosen<DB: Db>(env: Env<DB>) {

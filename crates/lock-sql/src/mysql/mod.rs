@@ -61,8 +61,11 @@ struct My {
     prefix: Sha256,
     mariadb: bool,
     begin: Arc<str>,
+    /// Undoes the settings of `begin`, after a rollback.
+    reset: Arc<str>,
     /// As the pool has it.
     autocommit: bool,
+    serializable: bool,
 }
 
 /// A hash, in hex: the servers cut, fold and refuse names in different ways.
@@ -91,25 +94,27 @@ impl Server for My {
     ) -> Result<Self, Fault> {
         let server = select(conn, "SELECT VERSION() LIKE '%MariaDB%', @@autocommit").await?;
         let (mariadb, autocommit) = (server.try_get(0)?, server.try_get(1)?);
-        let variable = if mariadb {
-            "tx_isolation"
-        } else {
-            "transaction_isolation"
-        };
-        let default = select(conn, AssertSqlSafe(format!("SELECT @@{variable}"))).await?;
+        let prefix = variable_prefix(mariadb);
+        let default = select(conn, AssertSqlSafe(format!("SELECT @@{prefix}_isolation"))).await?;
         let level = isolation_level(options, default.try_get_unchecked(0)?);
-        // A deadlock ends the whole transaction. With autocommit off, what follows cannot commit
-        // piecemeal, and the savepoint's absence shows at the end.
+        // If a deadlock ends the transaction, what follows must not commit piecemeal, and the
+        // savepoint's absence shows at the end. If a drop ends it, later writes must fail.
         let begin = format!(
-            "SET autocommit = 0; SET TRANSACTION ISOLATION LEVEL {level}; BEGIN; SAVEPOINT fenced_lock_whole"
+            "SET SESSION autocommit = 0, {prefix}_read_only = 1; SET TRANSACTION ISOLATION LEVEL {level};
+             START TRANSACTION READ WRITE; SAVEPOINT fenced_lock_whole"
         );
+        // sqlx queues no rollback if it has lost count, and the `SET` would then commit.
+        let reset =
+            format!("ROLLBACK; SET SESSION {prefix}_read_only = 0, autocommit = {autocommit}");
         Ok(Self {
             prefix: Sha256::new()
                 .chain_update(&options.namespace)
                 .chain_update([0]),
             mariadb,
             begin: begin.into(),
+            reset: reset.into(),
             autocommit,
+            serializable: level == "SERIALIZABLE",
         })
     }
 
@@ -182,7 +187,6 @@ impl Server for My {
         conn: &mut MySqlConnection,
         key: Key,
         wait: Duration,
-        _: bool,
     ) -> sqlx::Result<Waited> {
         // MySQL rounds the wait to seconds, so the statement's own limit ends it.
         let (millis, seconds) = (millis(wait), seconds(wait));
@@ -219,20 +223,26 @@ impl Server for My {
         )
     }
 
-    fn commit(&self, keys: &[Key]) -> String {
-        // Turning `autocommit` on commits. A key is no value for it, so a lock that is not held fails that.
+    fn commit(&self, outer: &[Key], own: &[Key]) -> String {
+        // A key is no value for the variable, so the first lock that is not held fails the `SET`.
         let lost =
-            |key| format!("WHEN NOT IS_USED_LOCK('{key}') <=> CONNECTION_ID() THEN '{key}' ");
-        let commit = match keys.iter().map(lost).collect::<String>() {
-            lost if lost.is_empty() => "1".to_owned(),
-            lost => format!("CASE {lost} ELSE 'ON' END; DO {}", calls(&[], keys)),
-        };
-        let reset = if self.autocommit {
-            ""
+            |key| format!("IF(NOT IS_USED_LOCK('{key}') <=> CONNECTION_ID(), '{key}', NULL), ");
+        let lost: String = outer.iter().chain(own).map(lost).collect();
+        let prefix = variable_prefix(self.mariadb);
+        // Turning `autocommit` on commits, in one statement fewer.
+        let commit = if self.autocommit {
+            ", autocommit = 1"
         } else {
-            "; SET autocommit = 0"
+            "; COMMIT"
         };
-        format!("RELEASE SAVEPOINT fenced_lock_whole; SET autocommit = {commit}{reset}")
+        let free = if own.is_empty() {
+            String::new()
+        } else {
+            format!("; DO {}", calls(&[], own))
+        };
+        format!(
+            "RELEASE SAVEPOINT fenced_lock_whole; SET SESSION {prefix}_read_only = COALESCE({lost}'OFF'){commit}{free}"
+        )
     }
 }
 
@@ -250,9 +260,8 @@ impl Dialect<MySql> for My {
         AssertSqlSafe(Arc::clone(&self.begin)).into_sql_str()
     }
 
-    fn after_rollback(&self) -> Option<&'static str> {
-        // sqlx queues no rollback if it has lost count, and the `SET` would then commit.
-        self.autocommit.then_some("ROLLBACK; SET autocommit = 1")
+    fn after_rollback(&self) -> Option<SqlStr> {
+        Some(AssertSqlSafe(Arc::clone(&self.reset)).into_sql_str())
     }
 
     fn row_lock(&self, shared: bool) -> Option<&'static str> {
@@ -270,7 +279,8 @@ impl Dialect<MySql> for My {
         fence: i64,
     ) -> sqlx::Result<i64> {
         let exists = query("SELECT 1 FROM fenced_lock_resource WHERE id = ?").bind(resource);
-        if exists.fetch_all(&mut *conn).await?.is_empty() {
+        // When serializable, that read takes a shared lock, and two upgrades of it deadlock.
+        if !self.serializable && exists.fetch_all(&mut *conn).await?.is_empty() {
             // Two that wait for another's new row deadlock if it rolls back. The gate admits one.
             let id = hex::encode(resource);
             let gate = format!("'fenced_lock_resource {:.40}'", id);
@@ -283,9 +293,14 @@ impl Dialect<MySql> for My {
                 .await?;
             inserted?;
         }
-        let raise =
-            query("UPDATE fenced_lock_resource SET fence = GREATEST(fence, ?) WHERE id = ?");
-        raise.bind(fence).bind(resource).execute(&mut *conn).await?;
+        let raise = "INSERT INTO fenced_lock_resource VALUES (?, ?)
+            ON DUPLICATE KEY UPDATE fence = GREATEST(fence, ?)";
+        query(raise)
+            .bind(resource)
+            .bind(fence)
+            .bind(fence)
+            .execute(&mut *conn)
+            .await?;
         let highest =
             query_scalar("SELECT fence FROM fenced_lock_resource WHERE id = ? FOR UPDATE");
         let highest = highest.bind(resource).fetch_all(conn).await?.pop();
@@ -338,6 +353,11 @@ fn interrupted() -> sqlx::Error {
 async fn select(conn: &mut MySqlConnection, sql: impl SqlSafeStr) -> sqlx::Result<MySqlRow> {
     let row = conn.fetch_all(sql.into_sql_str()).await?.pop();
     row.ok_or(sqlx::Error::RowNotFound)
+}
+
+/// How the names of the variables about transactions begin.
+fn variable_prefix(mariadb: bool) -> &'static str {
+    if mariadb { "tx" } else { "transaction" }
 }
 
 fn seconds(span: Duration) -> u128 {

@@ -2,7 +2,7 @@
 
 use sqlx::{AssertSqlSafe, Executor, MySqlConnection, Row};
 
-use super::{draw, error_number, select};
+use super::{draw, error_number, select, variable_prefix};
 use crate::{engine::foreign_format, server::Fault};
 
 const SCHEMA: &str = include_str!("schema.sql");
@@ -12,14 +12,10 @@ pub(super) async fn check_and_create(
     id: u64,
     mariadb: bool,
 ) -> Result<(), Fault> {
-    let session_read_only = if mariadb {
-        "tx_read_only"
-    } else {
-        "transaction_read_only"
-    };
+    let prefix = variable_prefix(mariadb);
     let server = format!(
         "SELECT IFNULL(DATABASE(), ''), CURRENT_USER(),
-             CONCAT(@@read_only) NOT IN ('0', 'OFF') OR @@innodb_read_only OR @@{session_read_only}"
+             CONCAT(@@read_only) NOT IN ('0', 'OFF') OR @@innodb_read_only OR @@{prefix}_read_only"
     );
     let server = select(conn, AssertSqlSafe(server)).await?;
     let (database, user): (&str, &str) =

@@ -15,6 +15,10 @@ use crate::server::Fault;
 /// Draws per flush. Also how many microseconds a lift can put fences ahead of the clock.
 const HEADROOM: i64 = 1000;
 
+/// How many microseconds the sequence may fall behind the clock. So the restore of any older dump
+/// is noticed, at the price of one lift a second.
+const LARGEST_LAG: i64 = 1_000_000;
+
 pub(super) struct Fences {
     /// The sequence's object id, which a restore changes.
     sequence: i64,
@@ -48,10 +52,11 @@ impl Fences {
         sequence: i64,
         drawn: i64,
     ) -> Result<Fence, Fault> {
-        if sequence == self.sequence && drawn > self.last {
+        let recent = drawn > i64::from(Fence::from_clock()) - LARGEST_LAG;
+        if recent && sequence == self.sequence && drawn > self.last {
             self.last = drawn;
         } else {
-            // A dump was restored under this link. A lift's result is a fresh draw too.
+            // A dump may have been restored under this link. A lift's result is a fresh draw too.
             *self = Self::lift(conn, self.last.saturating_add(1)).await?;
         }
         if self.last > self.ceiling {

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use futures_util::{TryFutureExt, future::BoxFuture};
 use lock_core::{Result, backend::Events};
 use sqlx::{
-    AssertSqlSafe, Executor, PgConnection, PgPool, Postgres, SqlSafeStr, SqlStr,
+    AssertSqlSafe, Connection, Executor, PgConnection, PgPool, Postgres, Row, SqlSafeStr, SqlStr,
     postgres::PgAdvisoryLock, query_as, query_scalar,
 };
 
@@ -47,8 +47,8 @@ struct Pg {
     watch_client: &'static str,
 }
 
-/// The session on a link.
-struct Session {
+/// The backend at the other end of a link.
+struct Backend {
     pid: i32,
     fences: fences::Fences,
 }
@@ -73,7 +73,7 @@ async fn unlock(conn: &mut PgConnection, keys: &[i64]) -> sqlx::Result<(i32, Vec
 impl Server for Pg {
     type Db = Postgres;
     type Key = i64;
-    type Memory = Session;
+    type Memory = Backend;
 
     const EVENTS: Events = Events("postgres");
 
@@ -107,7 +107,7 @@ impl Server for Pg {
             .unwrap_or_default()
     }
 
-    async fn prepare(&self, conn: &mut PgConnection, timeout: Duration) -> Result<Session, Fault> {
+    async fn prepare(&self, conn: &mut PgConnection, timeout: Duration) -> Result<Backend, Fault> {
         setup::check_and_create(conn).await?;
         let fences = fences::Fences::lift(conn, 0).await?;
         let (idle, lock) = (millis(timeout), millis(timeout / 4));
@@ -118,12 +118,12 @@ impl Server for Pg {
         );
         conn.execute(AssertSqlSafe(settings)).await?;
         let (pid, _) = unlock(conn, &[]).await?;
-        Ok(Session { pid, fences })
+        Ok(Backend { pid, fences })
     }
 
     async fn step(
         conn: &mut PgConnection,
-        session: &mut Session,
+        backend: &mut Backend,
         batch: &Batch<i64>,
     ) -> Result<Step, Fault> {
         let (pid, won, freed, sequence, drawn) = if batch.take.is_empty() && !batch.draw {
@@ -136,11 +136,11 @@ impl Server for Pg {
                 .bind(batch.draw);
             step.fetch_one(&mut *conn).await?
         };
-        if pid != session.pid {
+        if pid != backend.pid {
             return Err(Fault::moved());
         }
         let fence = match drawn {
-            Some(drawn) => Some(session.fences.vouch(conn, sequence, drawn).await?),
+            Some(drawn) => Some(backend.fences.vouch(conn, sequence, drawn).await?),
             None => None,
         };
         Ok(Step { won, freed, fence })
@@ -158,8 +158,11 @@ impl Server for Pg {
         conn: &mut PgConnection,
         key: i64,
         wait: Duration,
-        in_transaction: bool,
     ) -> sqlx::Result<Waited> {
+        // sqlx does not know of a `BEGIN` that was sent as plain SQL.
+        let began_earlier = "SELECT now() <> statement_timestamp()";
+        let in_transaction =
+            conn.is_in_transaction() || conn.fetch_one(began_earlier).await?.try_get(0)?;
         let (begin, undo) = match in_transaction {
             true => (
                 "SAVEPOINT fenced_lock",
@@ -188,18 +191,27 @@ impl Server for Pg {
         Ok(unlock(conn, keys).await?.1)
     }
 
-    fn commit(&self, keys: &[i64]) -> String {
-        // Each session lock becomes a transaction lock, which the commit frees. The cast fails if one
-        // was not held, and in an aborted transaction every statement fails but the commit.
+    fn commit(&self, outer: &[i64], own: &[i64]) -> String {
+        // Only an unlock tells whether a lock is held, so a transaction lock covers it until the
+        // commit. The cast fails if it was not held.
         let check = |key| {
             format!(
                 "SELECT (CASE WHEN NOT pg_try_advisory_xact_lock('{key}'::int8) THEN 'lost {key}'
                  WHEN pg_advisory_unlock('{key}'::int8) THEN '1' ELSE 'lost {key}' END)::int;"
             )
         };
-        match keys {
-            [] => "SET CONSTRAINTS ALL IMMEDIATE; COMMIT AND CHAIN".to_owned(),
-            keys => keys.iter().map(check).collect::<String>() + "COMMIT AND CHAIN",
+        let keep = |key| format!("{} SELECT pg_advisory_lock('{key}'::int8);", check(key));
+        match outer
+            .iter()
+            .map(keep)
+            .chain(own.iter().map(check))
+            .collect::<String>()
+        {
+            // In an aborted transaction every statement fails but the commit.
+            checks if checks.is_empty() => {
+                "SET CONSTRAINTS ALL IMMEDIATE; COMMIT AND CHAIN".to_owned()
+            }
+            checks => checks + "COMMIT AND CHAIN",
         }
     }
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use lock_core::{
-    Fence, LockError, Result,
+    Fence, LockError, Loss, Result,
     backend::{FOREVER, check_name},
 };
 use sqlx::{AssertSqlSafe, Connection, Database, SqlSafeStr};
@@ -83,7 +83,6 @@ impl<'a, DB: Database> Frame<'a, DB> {
         let want = Want {
             name,
             wait: wait.min(FOREVER),
-            in_transaction: self.conn.is_in_transaction(),
             held: &self.state.locks,
         };
         let lock = match self.state.engine.lock(self.conn, want).await {
@@ -123,31 +122,29 @@ impl<'a, DB: Database> Frame<'a, DB> {
     {
         self.enter("begin")?;
         let first_own = self.state.locks.len();
-        // Through sqlx, so that it knows to make a savepoint of a `begin` that the work calls.
-        let mut open = begin::<DB>(self.conn, &*self.state.engine).await?;
-        let outcome = work(&mut Transaction(Frame::new(&mut *open, self.state))).await;
-        // sqlx stops counting the transaction if the work dropped a `begin` of its own half-way.
-        if self.state.depth != self.depth + 1 || !open.is_in_transaction() {
-            return outcome.and(Err(unusable("commit").into()));
-        }
-        let error = match outcome {
-            Ok(value) => match self
-                .state
-                .engine
-                .commit(open, &self.state.locks, first_own)
-                .await
-            {
-                Ok(()) => {
-                    self.after_commit(first_own).await;
-                    return Ok(value);
-                }
-                Err(Error::Lock(error)) => error.into(),
-                Err(Error::Sqlx(error)) => error.into(),
-            },
-            Err(error) => {
-                drop(open);
-                error
+        let error = 'failed: {
+            // Through sqlx, so that it knows to make a savepoint of a `begin` that the work calls.
+            let mut open = match begin::<DB>(self.conn, &*self.state.engine).await {
+                Ok(open) => open,
+                Err(error) => break 'failed error.into(),
+            };
+            let outcome = work(&mut Transaction(Frame::new(&mut *open, self.state))).await;
+            // sqlx stops counting the transaction if the work dropped a `begin` of its own half-way.
+            if self.state.depth != self.depth + 1 || !open.is_in_transaction() {
+                return outcome.and(Err(unusable("commit").into()));
             }
+            let value = match outcome {
+                Ok(value) => value,
+                Err(error) => break 'failed error,
+            };
+            let State { engine, locks, .. } = &*self.state;
+            match engine.commit(open, locks, first_own).await {
+                Ok(()) => {}
+                Err(Error::Lock(error)) => break 'failed error.into(),
+                Err(Error::Sqlx(error)) => break 'failed error.into(),
+            }
+            self.after_commit(first_own).await;
+            return Ok(value);
         };
         let rolled_back = patiently("rollback", self.after_rollback(first_own)).await;
         self.conclude(Err(error), rolled_back)
@@ -156,7 +153,7 @@ impl<'a, DB: Database> Frame<'a, DB> {
     async fn after_commit(&mut self, first_own: usize) {
         self.state.locks.truncate(first_own);
         // The pool sends what the commit left queued. A session must, before it falls idle.
-        if self.depth == 0 || patiently("commit", self.ping()).await.is_ok() {
+        if self.depth == 0 || patiently("commit", ping::<DB>(self.conn)).await.is_ok() {
             self.leave();
         }
     }
@@ -172,8 +169,11 @@ impl<'a, DB: Database> Frame<'a, DB> {
             return Err(LockError::backend_failed("rollback", None, LEFT_OPEN));
         }
         match self.free(first_own).await {
-            // A commit that failed may have freed them. A connection that has, fails the ping.
-            Err(LockError::NotHeld { .. }) => self.ping().await,
+            // A commit that failed may have freed them.
+            Err(LockError::NotHeld {
+                reason: Loss::Released,
+                ..
+            }) => Ok(()),
             freed => freed,
         }
     }
@@ -204,9 +204,19 @@ impl<'a, DB: Database> Frame<'a, DB> {
             },
             Err(error) => error,
         };
+        let undone = patiently("rollback", self.roll_back_to(&savepoint)).await;
+        self.conclude(Err(error), undone)
+    }
+
+    async fn roll_back_to(&mut self, savepoint: &str) -> Result<()> {
         let undo = format!("ROLLBACK TO {savepoint}; RELEASE {savepoint}");
         let undone = self.run(AssertSqlSafe(undo)).await;
-        self.conclude(Err(error), undone.map_err(failed("rollback")))
+        if undone.is_err() {
+            // The whole transaction has ended. On SQLite this begins one that will roll back, so
+            // that the outer work's later statements do not commit one by one.
+            let _ = self.run(AssertSqlSafe(savepoint)).await;
+        }
+        undone.map_err(failed("rollback"))
     }
 
     /// Runs `work` in a session.
@@ -263,11 +273,6 @@ impl<'a, DB: Database> Frame<'a, DB> {
             .dialect()
             .run(self.conn, sql.into_sql_str())
     }
-
-    /// Sends whatever is queued, and waits for the answers.
-    fn ping(&mut self) -> BoxFuture<'_, Result<()>> {
-        Box::pin(async { self.conn.ping().await.map_err(failed("clean-up")) })
-    }
 }
 
 const LEFT_OPEN: &str = "the callback left a transaction of its own open, which is rolled back";
@@ -280,11 +285,17 @@ fn begin<'c, DB: Database>(
     Box::pin(conn.begin_with(engine.dialect().begin()))
 }
 
+/// Sends whatever is queued, and waits for the answers.
+fn ping<DB: Database>(conn: &mut DB::Connection) -> BoxFuture<'_, Result<()>> {
+    Box::pin(async { conn.ping().await.map_err(failed("commit")) })
+}
+
 /// Asks the database, which also knows of a `BEGIN` that was sent as plain SQL.
 fn in_transaction<DB: Database>(conn: &mut DB::Connection) -> BoxFuture<'_, sqlx::Result<bool>> {
     Box::pin(async {
-        // sqlx shows the server's status only by checking it after a custom `begin`.
-        match conn.begin_with("/* ping */").await {
+        // sqlx shows the server's status only by checking it after a custom `begin`. It counts an
+        // aborted transaction as none, but there this statement fails.
+        match conn.begin_with("SELECT 1").await {
             Ok(_) | Err(sqlx::Error::InvalidSavePointStatement) => Ok(true),
             Err(sqlx::Error::BeginFailed) => Ok(false),
             Err(error) => Err(error),

@@ -1,6 +1,9 @@
 //! Taking and holding a lease on a server.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    mem,
+    sync::{Arc, Mutex},
+};
 
 use async_trait::async_trait;
 use lock_core::{Deadliner, Fence, Lease, LockError, Locker, Loss, Result, backend::Stopwatch};
@@ -8,7 +11,7 @@ use lock_local::Turn;
 use tokio::{sync::SetOnce, time::Instant};
 
 use super::{
-    Fault, Server, ServerEngine, Shared,
+    Server, ServerEngine, Shared,
     link::{Claim, Link, Request},
     lock,
 };
@@ -16,37 +19,75 @@ use super::{
 #[async_trait]
 impl<S: Server> Locker for ServerEngine<S> {
     async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>> {
-        let wait = Stopwatch::start();
-        let turn = self.queue.enter(name, || S::EVENTS.waiting(name)).await?;
-        let mut claimant = self.claimant(turn);
-        let streak = self.shared.pacing.give_way(&claimant.claim.key).await;
-        if let Some(fence) = self.take(&mut claimant).await? {
-            return self.lease(claimant, fence, streak, wait);
-        }
-        S::EVENTS.waiting(name);
-        let poller = self.shared.pacing.poller();
+        let (wait, began) = (Stopwatch::start(), Instant::now());
+        let mut announced = false;
+        let mut waiting = || {
+            if !mem::replace(&mut announced, true) {
+                S::EVENTS.waiting(name);
+            }
+        };
         loop {
-            poller.pause().await;
-            if let Some(fence) = self.take(&mut claimant).await? {
-                return self.lease(claimant, fence, None, wait);
+            let turn = self.queue.enter(name, &mut waiting).await?;
+            // Or else each waiter of a queue would spend its own timeout on a dead server.
+            if let Some((_, fault)) = lock(&self.shared.unreachable)
+                .clone()
+                .filter(|(at, _)| *at > began)
+            {
+                return Err(fault.into_error("acquire", Some(name)));
+            }
+            // A grant can lie unpolled until its link has ended. Its waiter then queues again.
+            if let Some(lease) = self
+                .poll(self.claimant(turn), &mut waiting)
+                .await?
+                .announced(wait)
+            {
+                return Ok(lease);
             }
         }
     }
 
     async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
         let wait = Stopwatch::start();
-        let Some(turn) = self.queue.try_enter(name)? else {
-            return Ok(None);
-        };
-        let mut claimant = self.claimant(turn);
-        let fence = self.take(&mut claimant).await?;
-        fence
-            .map(|fence| self.lease(claimant, fence, None, wait))
-            .transpose()
+        loop {
+            let Some(turn) = self.queue.try_enter(name)? else {
+                // Whoever has the turn may itself be asking a server that cannot answer.
+                let answer = self.ask(|link| async move { link.ping().await }).await;
+                return answer
+                    .map(|()| None)
+                    .map_err(|fault| fault.into_error("acquire", Some(name)));
+            };
+            let mut claimant = self.claimant(turn);
+            let Some(fence) = self.take(&mut claimant).await? else {
+                return Ok(None);
+            };
+            if let Some(lease) = self.lease(claimant, fence, None).announced(wait) {
+                return Ok(Some(lease));
+            }
+        }
     }
 }
 
 impl<S: Server> ServerEngine<S> {
+    /// Tries for the lock until that succeeds.
+    async fn poll(
+        &self,
+        mut claimant: Claimant<S>,
+        waiting: impl FnOnce(),
+    ) -> Result<ServerLease<S>> {
+        let streak = self.shared.pacing.give_way(&claimant.claim.key).await;
+        if let Some(fence) = self.take(&mut claimant).await? {
+            return Ok(self.lease(claimant, fence, streak));
+        }
+        waiting();
+        let poller = self.shared.pacing.poller();
+        loop {
+            poller.pause().await;
+            if let Some(fence) = self.take(&mut claimant).await? {
+                return Ok(self.lease(claimant, fence, None));
+            }
+        }
+    }
+
     fn claimant(&self, turn: Turn) -> Claimant<S> {
         let claim = Arc::new(Claim {
             key: self.shared.server.key(turn.name()),
@@ -75,26 +116,13 @@ impl<S: Server> ServerEngine<S> {
         claimant: Claimant<S>,
         fence: Fence,
         streak: Option<Instant>,
-        wait: Stopwatch,
-    ) -> Result<Box<dyn Lease>> {
-        let lease = ServerLease {
+    ) -> ServerLease<S> {
+        ServerLease {
             claimant,
             fence,
             shared: Arc::clone(&self.shared),
             streak: streak.unwrap_or_else(Instant::now),
-        };
-        // The grant may have lain unpolled for any length of time.
-        if lease.loss().is_some() {
-            let fault = lease
-                .claimant
-                .link
-                .status
-                .fault()
-                .unwrap_or_else(Fault::silent);
-            return Err(fault.into_error("acquire", Some(lease.name())));
         }
-        S::EVENTS.granted(lease.name(), fence, wait.elapsed());
-        Ok(Box::new(lease))
     }
 }
 
@@ -131,6 +159,14 @@ struct ServerLease<S: Server> {
 }
 
 impl<S: Server> ServerLease<S> {
+    /// The lease for its caller, unless it is already over.
+    fn announced(self, wait: Stopwatch) -> Option<Box<dyn Lease>> {
+        self.loss().is_none().then(|| {
+            S::EVENTS.granted(self.name(), self.fence, wait.elapsed());
+            Box::new(self) as _
+        })
+    }
+
     /// How the lease has ended, if it has.
     fn loss(&self) -> Option<Loss> {
         let Claimant { claim, link } = &self.claimant;

@@ -14,6 +14,7 @@ mod lease;
 mod link;
 mod pacing;
 mod scopes;
+mod waiting_room;
 mod worker;
 
 use std::{
@@ -31,6 +32,8 @@ use lock_core::{Fence, Result, backend::Events};
 use lock_local::NameQueue;
 use pacing::Pacing;
 use sqlx::{ConnectOptions, Database, Pool};
+use tokio::time::Instant;
+use waiting_room::WaitingRoom;
 
 use crate::{
     Isolation,
@@ -84,15 +87,14 @@ pub(crate) trait Server: Dialect<Self::Db> + Sized + 'static {
         conn: &mut Conn<Self>,
         key: Self::Key,
         wait: Duration,
-        in_transaction: bool,
     ) -> sqlx::Result<Waited>;
 
     /// Says of each key whether it was held.
     async fn unlock(conn: &mut Conn<Self>, keys: &[Self::Key]) -> sqlx::Result<Vec<bool>>;
 
-    /// Statements that commit and free `keys`, after which a `ROLLBACK` does nothing. They fail
-    /// first if the transaction is not whole, or, naming the key, if one is not held.
-    fn commit(&self, keys: &[Self::Key]) -> String;
+    /// Statements that commit and free `own`, after which a `ROLLBACK` does nothing. They fail first
+    /// if the transaction is not whole, or, naming the key, if one of either list is not held.
+    fn commit(&self, outer: &[Self::Key], own: &[Self::Key]) -> String;
 }
 
 /// No key appears twice, so the order in which a server takes them does not matter.
@@ -122,12 +124,15 @@ struct Shared<S: Server> {
     timeout: Duration,
     slots: Slots,
     pacing: Pacing<S::Key>,
+    /// The last failure to connect, and its time, until a connect succeeds.
+    unreachable: Mutex<Option<(Instant, Fault)>>,
 }
 
 struct ServerEngine<S: Server> {
     shared: Arc<Shared<S>>,
     queue: NameQueue,
     link: Mutex<Link<S>>,
+    waiting_room: WaitingRoom,
 }
 
 /// Builds the engine of a locker.
@@ -138,12 +143,14 @@ pub(crate) fn start<S: Server>(
     let start = async move {
         let mut conn = open(&pool).await?;
         let server = Fault::within(3 * PATIENCE, S::inspect(&mut conn, &pool, &options)).await?;
+        let waiting_room = WaitingRoom::new(&pool);
         let shared = Arc::new(Shared {
             server,
             pool,
             timeout: options.session_timeout,
             slots: Slots::new(options.max_held),
             pacing: Pacing::new(),
+            unreachable: Mutex::default(),
         });
         let link = Link::spawn(&shared, Some(conn));
         link.ping().await?;
@@ -152,6 +159,7 @@ pub(crate) fn start<S: Server>(
             shared,
             queue,
             link,
+            waiting_room,
         }) as _)
     };
     Box::pin(async {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use lock_core::{
-    LockError, Loss, Result,
+    Fence, LockError, Loss, Result,
     backend::{Events, Stopwatch},
 };
 use sqlx::{AssertSqlSafe, SqlSafeStr, pool::PoolConnection};
@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::{Conn, Fault, Server, ServerEngine, Waited, link::Request};
 use crate::{
     Error,
-    engine::{Dialect, Engine, LockFailure, PATIENCE, ScopeLock, Want},
+    engine::{Dialect, Engine, LockFailure, PATIENCE, ScopeLock, Slot, Want},
 };
 
 /// A wait is made in slices that double, so that one whose caller has left ends by itself, and a
@@ -40,8 +40,6 @@ impl<S: Server> Engine<S::Db> for ServerEngine<S> {
         let (name, wait) = (want.name, Stopwatch::start());
         let key = self.shared.server.key(name);
         let broken = |fault: Fault| LockFailure::Broken(fault.into_error("lock", Some(name)));
-        let slot = self.shared.slots.take();
-        let slot = slot.map_err(|cause| LockError::backend_failed("lock", name, cause))?;
         match self.wait(conn, key, &want).await.map_err(broken)? {
             Waited::Granted => {}
             Waited::TimedOut => return Ok(None),
@@ -51,12 +49,8 @@ impl<S: Server> Engine<S::Db> for ServerEngine<S> {
             }
         }
 
-        // On the link, because a draw inside a transaction is not durable until that commits.
-        let fence = match self
-            .ask(|link| async move { link.ask(Request::Draw).await })
-            .await
-        {
-            Ok(fence) => fence,
+        let (slot, fence) = match self.admit().await {
+            Ok(admitted) => admitted,
             Err(fault) => {
                 Fault::within(PATIENCE, S::unlock(conn, &[key]))
                     .await
@@ -103,22 +97,21 @@ impl<S: Server> Engine<S::Db> for ServerEngine<S> {
         locks: &[ScopeLock],
         first_own: usize,
     ) -> Result<(), Error> {
-        let (server, own) = (&self.shared.server, &locks[first_own..]);
-        let keys = self.keys(own);
+        let (server, keys) = (&self.shared.server, self.keys(locks));
+        let (outer, own) = keys.split_at(first_own);
         // One round trip, and sqlx's own commit reports success for an aborted transaction. Dropping
         // `transaction` then queues a rollback that finds nothing to do.
-        let commit = AssertSqlSafe(server.commit(&keys)).into_sql_str();
+        let commit = AssertSqlSafe(server.commit(outer, own)).into_sql_str();
         let Err(error) = server.run(&mut transaction, commit).await else {
-            own.iter().for_each(|lock| ended::<S>(lock, Loss::Released));
+            locks[first_own..]
+                .iter()
+                .for_each(|lock| ended::<S>(lock, Loss::Released));
             return Ok(());
         };
         let message = error.to_string();
+        let mut locks = locks.iter().zip(&keys);
         Err(
-            match own
-                .iter()
-                .zip(keys)
-                .find(|(_, key)| message.contains(&key.to_string()))
-            {
+            match locks.find(|(_, key)| message.contains(&key.to_string())) {
                 Some((lock, _)) => {
                     LockError::not_held("commit", &lock.name, lock.fence, Loss::Released).into()
                 }
@@ -137,6 +130,14 @@ impl<S: Server> Engine<S::Db> for ServerEngine<S> {
 }
 
 impl<S: Server> ServerEngine<S> {
+    /// Finds room and a fence for a lock that has been granted.
+    async fn admit(&self) -> Result<(Slot, Fence), Fault> {
+        let slot = self.shared.slots.take().map_err(Fault::broken)?;
+        // On the link, because a draw inside a transaction is not durable until that commits.
+        let draw = self.ask(|link| async move { link.ask(Request::Draw).await });
+        Ok((slot, Fault::within(2 * PATIENCE, draw).await?))
+    }
+
     async fn wait(
         &self,
         conn: &mut Conn<S>,
@@ -147,24 +148,23 @@ impl<S: Server> ServerEngine<S> {
         if Fault::within(PATIENCE, S::try_lock(conn, key)).await? {
             return Ok(Waited::Granted);
         }
-        if !want.wait.is_zero() {
-            S::EVENTS.waiting(want.name);
+        if want.wait.is_zero() {
+            return Ok(Waited::TimedOut);
         }
-        let mut slice = FIRST_SLICE;
-        loop {
-            let span = slice.min(deadline - Instant::now());
-            if span.is_zero() {
-                return Ok(Waited::TimedOut);
-            }
-            let wait = self
-                .shared
-                .server
-                .wait(conn, key, span, want.in_transaction);
-            match Fault::within(span + PATIENCE, wait).await? {
-                Waited::TimedOut => slice = LONGEST_SLICE.min(slice * 2),
-                waited => return Ok(waited),
-            }
+        S::EVENTS.waiting(want.name);
+        let Some(seat) = self.waiting_room.enter(deadline - Instant::now()).await else {
+            return Ok(Waited::TimedOut);
+        };
+        let (mut waited, mut slice) = (Waited::TimedOut, FIRST_SLICE);
+        while let (Waited::TimedOut, span) = (&waited, slice.min(deadline - Instant::now()))
+            && !span.is_zero()
+        {
+            let wait = self.shared.server.wait(conn, key, span);
+            waited = Fault::within(span + PATIENCE, wait).await?;
+            slice = LONGEST_SLICE.min(slice * 2);
         }
+        seat.leave();
+        Ok(waited)
     }
 
     fn keys(&self, locks: &[ScopeLock]) -> Vec<S::Key> {

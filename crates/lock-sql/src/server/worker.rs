@@ -17,7 +17,7 @@ use tokio::{
 use super::{
     Batch, Conn, Fault, Server, Shared, Step,
     link::{Claim, Reply, Request, Status},
-    open,
+    lock, open,
 };
 use crate::engine::{PATIENCE, Slot};
 
@@ -72,7 +72,10 @@ impl<S: Server> Worker<S> {
 
     pub(super) async fn run(mut self, conn: Option<Conn<S>>) {
         let status = Arc::clone(&self.status);
-        let (mut conn, memory) = match Fault::within(SETUP_LIMIT, self.connect(conn)).await {
+        let connected = Fault::within(SETUP_LIMIT, self.connect(conn)).await;
+        let failure = connected.as_ref().err().cloned();
+        *lock(&self.shared.unreachable) = failure.map(|fault| (Instant::now(), fault));
+        let (mut conn, memory) = match connected {
             Ok(connected) => connected,
             Err(fault) => return drop(status.end(fault)),
         };

@@ -206,7 +206,7 @@ impl Engine<Sqlite> for SqliteEngine {
                 conn.ping().await.is_ok() && !conn.is_in_transaction()
             });
             if clean.await != Ok(true) {
-                let _ = timeout(PATIENCE, conn.close()).await;
+                let _ = conn.close().await;
             }
             drop(locks);
         });
