@@ -2,6 +2,7 @@
 
 mod axum;
 mod by_hand;
+mod file;
 mod harness;
 mod local;
 mod sql;
@@ -9,6 +10,7 @@ mod wide;
 
 const SECTIONS: &[(&str, fn())] = &[
     ("local", local::run),
+    ("file", file::run),
     ("sql", sql::run),
     ("axum", axum::run),
     ("wide", wide::run),
