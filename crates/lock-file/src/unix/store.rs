@@ -6,6 +6,8 @@ use std::{
     time::Duration,
 };
 
+use tokio::runtime::Handle;
+
 use super::{
     bell::Bell,
     blocking,
@@ -86,10 +88,15 @@ impl Store {
         locked(&self.ledger).reserve(|| self.dir(), wanted)
     }
 
-    pub(super) fn open_file(&self, name: &Arc<str>) -> Result<Box<LockFile>> {
+    pub(super) fn open_file(self: &Arc<Self>, name: &Arc<str>) -> Result<Box<LockFile>> {
         let dir = self.dir()?;
-        // Room is made here, on the blocking pool, so that a release seldom has to.
-        self.trim(MAX_IDLE - 1);
+        // Room is made early and on the side, so that neither this grant nor a release waits for it.
+        if locked(&self.idle).len() >= MAX_IDLE - 4
+            && let Ok(runtime) = Handle::try_current()
+        {
+            let store = Arc::clone(self);
+            runtime.spawn_blocking(move || store.trim(MAX_IDLE / 2));
+        }
         self.sweeper.count_file(&dir);
         LockFile::open(dir, name)
     }
