@@ -99,54 +99,23 @@ impl Job for Use {
 
 pub(crate) fn run() {
     let (runtime, scratch) = (runtime(), tempfile::tempdir().unwrap());
-    let backends = runtime.block_on(backends(scratch.path()));
+    let plain = runtime.block_on(backends(scratch.path()));
     let columns: Vec<_> = ["Way"]
         .into_iter()
-        .chain(backends.iter().map(|backend| backend.name))
+        .chain(plain.iter().map(|backend| backend.name))
         .collect();
-    let measure = |runtime: &Runtime, label: &str, way, load: &Load, bytes| {
-        let times = backends
-            .iter()
-            .map(|backend| time(sample(runtime, backend, way, load, bytes)));
-        let times: Vec<_> = times.collect();
-        row(&[label]
-            .into_iter()
-            .chain(times.iter().map(String::as_str))
-            .collect::<Vec<_>>());
-    };
+    let measure =
+        |runtime: &Runtime, backends: &[Backend], label: &str, way, load: &Load, bytes| {
+            let times = backends
+                .iter()
+                .map(|backend| time(sample(runtime, backend, way, load, bytes)));
+            let times: Vec<_> = times.collect();
+            row(&[label]
+                .into_iter()
+                .chain(times.iter().map(String::as_str))
+                .collect::<Vec<_>>());
+        };
     let one_name = |bytes| Load::of([vec![name(0, bytes)]], SPAN);
-
-    for (title, bytes) in [("8", 8), ("4,096", 4096)] {
-        table(
-            &format!("Take and release, 1 task, names of {title} bytes"),
-            &columns,
-        );
-        for (label, way) in WAYS {
-            measure(&runtime, label, way, &one_name(bytes), bytes);
-        }
-    }
-
-    table(
-        "`acquire` and release under load, and with tracing",
-        &columns,
-    );
-    let loads = [
-        ("1 task, 100,000 names", Load::shared(1, 100_000, SPAN)),
-        ("1 task, 1,000,000 names", Load::shared(1, 1_000_000, SPAN)),
-        ("64 tasks, 10,000 names", Load::shared(64, 10_000, SPAN)),
-        ("64 tasks, 10,000 names, skewed", skewed()),
-        ("400 tasks, 100,000 names", spread()),
-        ("64 tasks, 1 name", Load::shared(64, 1, SPAN)),
-        ("640 tasks, 1 name", Load::shared(640, 1, SPAN)),
-    ];
-    for (label, load) in &loads {
-        measure(&runtime, label, Way::Acquire, load, 8);
-    }
-    for level in [Level::INFO, Level::DEBUG] {
-        let label = format!("1 task, 1 name, a subscriber at {level}");
-        measure(&traced(level), &label, Way::Acquire, &one_name(8), 8);
-        tracing::callsite::rebuild_interest_cache();
-    }
 
     ratio_table("`with_lock` around short work, on the local locker");
     let (locks, bare) = (
@@ -166,6 +135,40 @@ pub(crate) fn run() {
             one_name(8).sampler(&runtime, bare),
         )
         .report();
+
+    for (title, bytes) in [("8", 8), ("4,096", 4096)] {
+        table(
+            &format!("Take and release, 1 task, names of {title} bytes"),
+            &columns,
+        );
+        for (label, way) in WAYS {
+            measure(&runtime, &plain, label, way, &one_name(bytes), bytes);
+        }
+    }
+
+    table(
+        "`acquire` and release under load, and with tracing",
+        &columns,
+    );
+    let loads = [
+        ("1 task, 100,000 names", Load::shared(1, 100_000, SPAN)),
+        ("1 task, 1,000,000 names", Load::shared(1, 1_000_000, SPAN)),
+        ("64 tasks, 10,000 names", Load::shared(64, 10_000, SPAN)),
+        ("64 tasks, 10,000 names, skewed", skewed()),
+        ("400 tasks, 100,000 names", spread()),
+        ("64 tasks, 1 name", Load::shared(64, 1, SPAN)),
+        ("640 tasks, 1 name", Load::shared(640, 1, SPAN)),
+    ];
+    for (label, load) in &loads {
+        measure(&runtime, &plain, label, Way::Acquire, load, 8);
+    }
+    for level in [Level::INFO, Level::DEBUG] {
+        let label = format!("1 task, 1 name, a subscriber at {level}");
+        // A subscriber is never quite gone again, so these come last.
+        let runtime = traced(level);
+        let backends = runtime.block_on(backends(scratch.path()));
+        measure(&runtime, &backends, &label, Way::Acquire, &one_name(8), 8);
+    }
 }
 
 async fn backends(dir: &std::path::Path) -> Vec<Backend> {

@@ -40,7 +40,7 @@ pub trait LockerExt: Locker {
     }
 
     /// Takes all of `names`, or none. They are sorted and deduplicated, so that two such calls
-    /// cannot deadlock. Earlier leases are renewed while later ones are awaited, and each lease
+    /// cannot deadlock, and free ones are taken in batches. Earlier leases are renewed while later ones are awaited, and each lease
     /// comes back with a full lifetime.
     ///
     /// # Errors

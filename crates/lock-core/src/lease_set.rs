@@ -2,7 +2,7 @@ use std::{future::pending, sync::Arc};
 
 use futures_util::{
     StreamExt,
-    future::{join_all, poll_immediate},
+    future::{BoxFuture, join_all, poll_immediate},
     stream::FuturesUnordered,
 };
 
@@ -17,6 +17,34 @@ pub struct LeaseSet {
     leases: Vec<Arc<Box<dyn Lease>>>,
 }
 
+/// The most names that are tried at once.
+const WINDOW: usize = 64;
+
+/// The leases that a set has so far.
+#[derive(Default)]
+struct Gathered {
+    leases: Vec<Arc<Box<dyn Lease>>>,
+    renewals: FuturesUnordered<BoxFuture<'static, LockError>>,
+}
+
+impl Gathered {
+    /// Renews the leases during `step`, if that has to wait, and fails if one is lost.
+    async fn outlast<T>(&mut self, mut step: impl Future<Output = T> + Unpin) -> Result<T> {
+        if let Some(done) = poll_immediate(&mut step).await {
+            return Ok(done);
+        }
+        for lease in self.leases.iter().skip(self.renewals.len()).cloned() {
+            self.renewals
+                .push(Box::pin(async move { until_lost(&**lease).await }));
+        }
+        tokio::select! {
+            biased;
+            done = step => Ok(done),
+            Some(loss) = self.renewals.next() => Err(loss),
+        }
+    }
+}
+
 impl LeaseSet {
     pub(crate) async fn acquire<L: Locker + ?Sized>(
         locker: &L,
@@ -28,26 +56,27 @@ impl LeaseSet {
         names.sort_unstable_by(|a, b| a.as_ref().cmp(b.as_ref()));
         names.dedup_by(|a, b| a.as_ref() == b.as_ref());
 
-        let mut leases: Vec<Arc<Box<dyn Lease>>> = Vec::with_capacity(names.len());
-        let mut renewals = FuturesUnordered::new();
-        for name in &names {
-            let mut acquire = locker.acquire(name.as_ref());
-            let lease = match poll_immediate(&mut acquire).await {
-                Some(lease) => lease,
-                // Renewal starts only once there is a wait to outlast.
-                None => {
-                    for lease in leases.iter().skip(renewals.len()).cloned() {
-                        renewals.push(async move { until_lost(&**lease).await });
-                    }
-                    tokio::select! {
-                        biased;
-                        lease = acquire => lease,
-                        Some(loss) = renewals.next() => Err(loss),
-                    }
-                }
-            };
-            leases.push(Arc::new(lease?));
+        let (mut gathered, mut window) = (Gathered::default(), WINDOW);
+        while let Some((next, rest)) = names[gathered.leases.len()..].split_first() {
+            let lease = gathered.outlast(locker.acquire(next.as_ref())).await??;
+            gathered.leases.push(Arc::new(lease));
+            // The next few are tried together, so that a backend can batch them. Any that are won
+            // beyond a miss are dropped, since waiting while holding those could deadlock.
+            let tries = rest
+                .iter()
+                .take(window)
+                .map(|name| locker.try_acquire(name.as_ref()));
+            let tries = gathered
+                .outlast(join_all(tries.collect::<Vec<_>>()))
+                .await?;
+            let before = gathered.leases.len();
+            for lease in tries.into_iter().map_while(Result::transpose) {
+                gathered.leases.push(Arc::new(lease?));
+            }
+            // Narrower after a miss, so that the wasted tries stay in proportion.
+            window = WINDOW.min(2 * (gathered.leases.len() - before) + 1);
         }
+        let Gathered { leases, renewals } = gathered;
         drop(renewals);
 
         // The last lease is fresh. The others must prove that they are still held.
