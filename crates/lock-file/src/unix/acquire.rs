@@ -12,7 +12,6 @@ use super::{
     claim::Claimant,
     contender::{Contender, Refusal},
     hold::Hold,
-    line::COURTESY,
     lock_file::{LEAVING, LockFile},
     store::Store,
 };
@@ -20,6 +19,10 @@ use crate::failure::{Failure, Result};
 
 /// The sleep while another process is in the middle of a step.
 const MOMENT: Duration = Duration::from_millis(1);
+
+/// When `try_acquire` takes an unsettled lock for a held one. A waiter's courtesy is long over by
+/// then, so the lock is with a process that was stopped as it removed the file.
+const SETTLING: Duration = Duration::from_secs(1);
 
 /// What came of trying a name's idle descriptor.
 enum Inline {
@@ -70,9 +73,7 @@ impl Store {
         let mut contender = Contender::new(self, name, file, false);
         let mut unsettled: Option<Instant> = None;
         loop {
-            // The last attempt begins after any courtesy has run out. If that is unsettled too,
-            // the lock is with a process that was stopped while it removed the file.
-            let last = unsettled.is_some_and(|since| since.elapsed() > COURTESY);
+            let last = unsettled.is_some_and(|since| since.elapsed() > SETTLING);
             contender = match self.attempt(contender).await? {
                 Ok(hold) => return Ok(Some(hold)),
                 Err((contender, Refusal::Unsettled)) if !last => contender,

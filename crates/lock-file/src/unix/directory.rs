@@ -43,7 +43,10 @@ impl Directory {
             }
             found => found,
         };
-        let real = real.map_err(|error| Failure::new(path, error))?;
+        let real = real.map_err(|error| match Errno::from_io_error(&error) {
+            Some(Errno::LOOP) => Failure::refused(path, error.to_string()),
+            _ => Failure::new(path, error),
+        })?;
         // Again, for the parts that have appeared since, and then for those behind symlinks.
         check_ancestors(path)?;
         check_ancestors(&real)?;
@@ -96,6 +99,13 @@ impl Directory {
         };
         if FileType::from_raw_mode(entry.stat.st_mode) != kind {
             return Err(Failure::refused(entry.path, "it is not a regular file"));
+        }
+        // We overwrite our files, so none may be a second name for somebody's data.
+        if kind == FileType::RegularFile && entry.stat.st_nlink > 1 && entry.stat.st_size > 8 {
+            return Err(Failure::refused(
+                entry.path,
+                "it is a hard link to another file",
+            ));
         }
         Ok(Some(entry))
     }

@@ -20,11 +20,17 @@ use crate::failure::{Failure, Result};
 
 const LEDGER: &str = "ledger";
 
+const MAX_EXTRA: u64 = 63;
+
 /// One locker's view of the ledger.
 pub(super) struct Ledger {
     dir: Directory,
     /// As this locker left it.
     state: State,
+    /// Fences for any name. They are the highest of all for as long as the state stays as it was.
+    spare: Range<u64>,
+    /// How many spare fences to reserve next. It grows while no other locker comes between.
+    extra: u64,
     /// A ceiling that this locker synced itself. One that it merely read may not be on the disk.
     synced: u64,
     /// A counter that was ahead of the wall clock, and when it was seen.
@@ -34,13 +40,12 @@ pub(super) struct Ledger {
 impl Ledger {
     /// Opens or creates the ledger, and lifts it to its ceiling, the wall clock and `floor`.
     pub(super) fn open(parent: &Directory, floor: u64) -> Result<Self> {
-        let dir = match parent.open_dir(LEDGER)? {
-            Some(dir) if !dir.names()?.is_empty() => dir,
-            _ => create(parent)?,
-        };
+        let dir = find(parent)?.map_or_else(|| create(parent), Ok)?;
         let mut ledger = Self {
             state: read(&dir)?,
             dir,
+            spare: 0..0,
+            extra: 0,
             synced: 0,
             ahead: (0, Instant::now()),
         };
@@ -66,19 +71,41 @@ impl Ledger {
     }
 
     fn reserve_here(&mut self, wanted: u64) -> Result<Range<u64>> {
-        let before = self.update(|ledger| {
-            let clock = ledger.clock();
-            ledger.state.reserved(wanted, clock)
-        })?;
-        if self.state.counter > self.synced {
-            self.dir.opened.sync()?;
-            self.synced = self.state.ceiling;
+        if self.spare.end - self.spare.start < wanted || !self.dir.has(&self.state.to_string()) {
+            self.refill(wanted)?;
         }
         // Last, so that any ledger that replaces this one is younger than these fences.
         if !self.dir.opened.in_place()? {
             return Err(self.dir.opened.removed());
         }
-        Ok(before.counter + 1..self.state.counter + 1)
+        let start = self.spare.start;
+        self.spare.start = self.spare.end.min(start + wanted);
+        Ok(start..self.spare.start)
+    }
+
+    fn refill(&mut self, wanted: u64) -> Result<()> {
+        self.spare = 0..0;
+        let left = self.state;
+        let found = self.update(|ledger| {
+            let extra = if ledger.state == left {
+                ledger.extra
+            } else {
+                0
+            };
+            let clock = ledger.clock();
+            ledger.state.reserved(wanted + extra, clock)
+        })?;
+        self.extra = if found == left {
+            MAX_EXTRA.min(self.extra * 2 + 1)
+        } else {
+            0
+        };
+        if self.state.counter > self.synced {
+            self.dir.opened.sync()?;
+            self.synced = self.state.ceiling;
+        }
+        self.spare = found.counter + 1..self.state.counter + 1;
+        Ok(())
     }
 
     /// Swaps the state for the one that `next` makes of it, and gives the old one.
@@ -150,7 +177,16 @@ fn read(dir: &Directory) -> Result<State> {
     }
 }
 
-/// Puts a ledger in place, unless there is one: `rename` replaces only an empty directory.
+/// A ledger whose file was removed counts as none.
+fn find(parent: &Directory) -> Result<Option<Directory>> {
+    match parent.open_dir(LEDGER)? {
+        Some(dir) if !dir.names()?.is_empty() => Ok(Some(dir)),
+        _ => Ok(None),
+    }
+}
+
+/// Puts a ledger in place, unless another process is first: `rename` replaces only an empty
+/// directory.
 fn create(parent: &Directory) -> Result<Directory> {
     parent.sync_ancestors()?;
     let (fd, draft) = (&parent.opened.file, draft_name());
@@ -163,9 +199,10 @@ fn create(parent: &Directory) -> Result<Directory> {
         }
     });
     remove_draft(parent, &draft);
-    placed?;
-    let dir = parent.open_dir(LEDGER)?;
-    dir.ok_or_else(|| parent.failure(LEDGER, Errno::NOENT))
+    match find(parent)? {
+        Some(dir) => Ok(dir),
+        None => placed.and(Err(parent.failure(LEDGER, Errno::NOENT))),
+    }
 }
 
 /// Removes only the first state, so this does no harm even as the draft becomes the ledger.
