@@ -27,3 +27,7 @@ mod guarantees {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/local.md")]
 mod local {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/file.md")]
+mod file {}
