@@ -83,7 +83,14 @@ async fn a_role_without_rights_is_told_what_to_run_and_then_works<DB: Db>(env: E
     drop(env.locker().await);
     assert_refused(connect().await, "GRANT");
 
-    env.run(message.split_once("run:").unwrap().1).await;
+    let script = message.split_once("run:").unwrap().1;
+    for line in script.lines().filter(|line| !line.starts_with("GRANT")) {
+        assert!(
+            include_str!("../../../docs/sql.md").contains(line),
+            "the docs lack {line}"
+        );
+    }
+    env.run(script).await;
     let locks = connect().await.unwrap();
     assert_freed(&locks, "name").await;
     let check = locks.with_transaction(async |tx| {

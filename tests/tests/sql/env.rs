@@ -84,6 +84,14 @@ impl<DB: Db> Env<DB> {
         self.builder().connect().await.unwrap()
     }
 
+    pub(crate) async fn locker_timing_out(&self, seconds: u64) -> SqlLocker<DB> {
+        self.builder()
+            .session_timeout(Duration::from_secs(seconds))
+            .connect()
+            .await
+            .unwrap()
+    }
+
     pub(crate) async fn locker_on(&self, pool: &Pool<DB>) -> SqlLocker<DB> {
         DB::builder(pool.clone(), self.namespace())
             .connect()
@@ -103,6 +111,20 @@ impl<DB: Db> Env<DB> {
         let rows = DB::run(&mut conn, sql.to_owned()).await;
         conn.close().await.unwrap();
         rows.unwrap_or_else(|error| panic!("{sql}: {error}"))
+    }
+
+    /// Runs `sql` in the server's own client program, and gives what that prints.
+    pub(crate) async fn client(&self, sql: &[u8]) -> String {
+        let script = self.dir.path().join("script.sql");
+        std::fs::write(&script, sql).unwrap();
+        let mut client = self.database().client();
+        let output = client
+            .stdin(std::fs::File::open(script).unwrap())
+            .output()
+            .await
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
     }
 
     /// What has been committed to `log`.

@@ -1,11 +1,10 @@
 //! Fences only rise, whatever happens to the server. And `check_fence` acts on that.
 
-use std::{cell::Cell, process::Stdio};
+use std::cell::Cell;
 
 use futures_util::future::join_all;
 use lock_core::{Fence, Lease, LockError};
 use lock_sql::{Error, Isolation, SqlLocker};
-use tokio::io::AsyncWriteExt;
 
 use crate::env::*;
 
@@ -77,22 +76,7 @@ async fn fences_rise_across_the_restore_of_an_older_dump<DB: Db>(env: Env<DB>) {
         .await
         .unwrap();
     assert!(dump.status.success());
-    let restore = async || {
-        let mut client = env.database().client();
-        let mut client = client
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .spawn()
-            .unwrap();
-        client
-            .stdin
-            .take()
-            .unwrap()
-            .write_all(&dump.stdout)
-            .await
-            .unwrap();
-        assert!(client.wait().await.unwrap().success());
-    };
+    let restore = || env.client(&dump.stdout);
 
     let before = grant(&env.locker().await, "name").await.unwrap();
     restore().await;

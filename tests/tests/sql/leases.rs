@@ -1,10 +1,10 @@
 //! Leases on a healthy server.
 
-use std::{process::Stdio, time::Duration};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use lock_core::{Lease, LockError, LockerExt};
-use tokio::{io::AsyncWriteExt, task::JoinSet, time::sleep};
+use tokio::{task::JoinSet, time::sleep};
 
 use crate::env::*;
 
@@ -112,12 +112,7 @@ async fn a_lease_outlasts_the_servers_idle_timeout<DB: Db>(env: Env<DB>) {
     let (_server, env) = env
         .private(&[env.spell("idle_session_timeout=2s", "wait_timeout=2")])
         .await;
-    let locks = env
-        .builder()
-        .session_timeout(Duration::from_secs(4))
-        .connect()
-        .await
-        .unwrap();
+    let locks = env.locker_timing_out(4).await;
     let lease = locks.acquire("name").await.unwrap();
     let lost = tokio::time::timeout(Duration::from_secs(10), lease.lost()).await;
     assert!(lost.is_err(), "{lost:?}");
@@ -175,28 +170,7 @@ async fn the_documented_query_shows_a_held_lock<DB: Db>(env: Env<DB>) {
             .filter(|sql| sql.starts_with(marker))
     });
     let query = query.unwrap().replace("my-namespace", env.namespace());
-    let ask = async || {
-        let mut client = env.database().client();
-        let mut client = client
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
-        client
-            .stdin
-            .take()
-            .unwrap()
-            .write_all(query.as_bytes())
-            .await
-            .unwrap();
-        let output = client.wait_with_output().await.unwrap();
-        assert!(output.status.success());
-        String::from_utf8(output.stdout)
-            .unwrap()
-            .trim()
-            .parse()
-            .ok()
-    };
+    let ask = async || env.client(query.as_bytes()).await.trim().parse().ok();
     let lease = env.locker().await.acquire("daily-report").await.unwrap();
     assert_eq!(ask().await, Some(env.holder("daily-report").await.unwrap()));
     lease.release().await.unwrap();

@@ -33,12 +33,7 @@ fn assert_connection_lost(loss: LockError) {
 
 async fn a_killed_connection_ends_its_leases_and_later_calls_reconnect<DB: Db>(env: Env<DB>) {
     // So long that only seeing the close can end the leases.
-    let locks = env
-        .builder()
-        .session_timeout(Duration::from_secs(3600))
-        .connect()
-        .await
-        .unwrap();
+    let locks = env.locker_timing_out(3600).await;
     let (a, b) = (
         locks.acquire("a").await.unwrap(),
         locks.acquire("b").await.unwrap(),
@@ -72,12 +67,7 @@ async fn a_waiter_outlasts_a_cut_connection<DB: Db>(env: Env<DB>) {
 
 async fn a_holder_behind_a_silent_network_learns_before_another_gets_in<DB: Db>(env: Env<DB>) {
     let (proxy, through) = env.proxied().await;
-    let locks = through
-        .builder()
-        .session_timeout(Duration::from_secs(3))
-        .connect()
-        .await
-        .unwrap();
+    let locks = through.locker_timing_out(3).await;
     let (rival, lease) = (env.locker().await, locks.acquire("name").await.unwrap());
     proxy.silence();
     let mut lost = pin!(lease.lost());
@@ -107,12 +97,7 @@ async fn a_stopped_holder_loses_its_lock_and_is_told_when_it_resumes<DB: Db>(env
 
 async fn a_server_that_does_not_answer_is_a_failure_and_never_busy<DB: Db>(env: Env<DB>) {
     let (proxy, through) = env.proxied().await;
-    let locks = through
-        .builder()
-        .session_timeout(Duration::from_secs(3))
-        .connect()
-        .await
-        .unwrap();
+    let locks = through.locker_timing_out(3).await;
     proxy.silence();
     assert_code(locks.try_acquire("name").await, "LOCK_BACKEND_FAILED");
     let (reconnect, connect) = tokio::join!(locks.acquire("name"), through.builder().connect());

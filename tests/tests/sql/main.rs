@@ -11,6 +11,9 @@ macro_rules! on {
     };
     (servers: $($case:ident),+ $(,)?) => {
         on!(postgres: $($case),+);
+        on!(mysql: $($case),+);
+    };
+    (mysql: $($case:ident),+ $(,)?) => {
         on!(@ #[ignore = "needs MariaDB"] mariadb, MySql, Some(lock_tests::Kind::MariaDb), $($case),+);
         on!(@ #[ignore = "needs MySQL"] mysql, MySql, Some(lock_tests::Kind::MySql), $($case),+);
     };
@@ -34,14 +37,15 @@ macro_rules! on {
     };
 }
 
+mod advisory;
 mod cancellation;
 mod connect;
 mod contract;
 mod env;
 mod fences;
+mod get_lock;
 mod leases;
 mod losses;
-mod postgres;
 mod rows;
 mod sessions;
 mod sqlite;

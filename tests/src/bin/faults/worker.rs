@@ -166,8 +166,8 @@ impl Task {
             deadline(&lease)
         );
         match self.random.u16(..1000) {
-            0 => sleep(2 * TTL).await,
-            1..10 => sleep(Duration::from_millis(1)).await,
+            0..3 => sleep(2 * TTL).await,
+            3..10 => sleep(Duration::from_millis(1)).await,
             10..300 => yield_now().await,
             _ => {}
         }
