@@ -16,12 +16,12 @@ impl FileLockerBuilder {
     pub(crate) fn new(dir: PathBuf) -> Self {
         Self {
             dir,
-            poll_interval: Duration::from_millis(5),
+            poll_interval: Duration::from_millis(10),
         }
     }
 
     /// The longest that a waiter sleeps between looks at a lock that another process holds. The
-    /// default is 5 ms. On Linux, a release also wakes the waiter that is next in line.
+    /// default is 10 ms. On Linux, a release also wakes the waiter that is next in line.
     pub fn poll_interval(mut self, interval: Duration) -> Self {
         self.poll_interval = interval;
         self

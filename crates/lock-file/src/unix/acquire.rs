@@ -124,11 +124,12 @@ impl Store {
         // Listen, then check.
         let listener = contender.next_for().and_then(|path| self.bell.listen(path));
         while !contender.has_news()? {
-            // Uneven, so that no waiter is always the last to see a free place in line.
-            let pause = self.poll_interval.mul_f64(1.0 - fastrand::f64() / 2.0);
+            // Sooner without a bell, and unevenly, so that no waiter is always the last to see a
+            // free place in line.
+            let sooner = self.poll_interval.mul_f64(0.25 + fastrand::f64() / 4.0);
             match &listener {
-                Some(listener) => drop(timeout(pause, listener.rung()).await),
-                None => sleep(pause).await,
+                Some(listener) => drop(timeout(self.poll_interval, listener.rung()).await),
+                None => sleep(sooner).await,
             }
         }
         Ok(())
