@@ -27,11 +27,11 @@ pub use lock_sql as sql;
 
 /// The traits, whose methods need them in scope, and the types that most programs name.
 pub mod prelude {
+    #[cfg(feature = "file")]
+    pub use crate::FileLocker;
     #[cfg(feature = "local")]
     pub use crate::LocalLocker;
     pub use crate::{
         Deadliner, Fence, Fenced, KeepAlive, Lease, LeaseSet, LockError, Locker, LockerExt,
     };
-    #[cfg(feature = "file")]
-    pub use crate::{FileLease, FileLocker, FileLockerBuilder};
 }

@@ -1,37 +1,47 @@
 //! The life of one request's lease, from the first try to the release.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures_util::future::{BoxFuture, poll_immediate};
 use lock_core::{Lease, LockError, Locker, Result, backend::while_held};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::{LockRejection, locked::Grant};
 
 /// The time that the backend has to answer where the layer's own limits would leave it none.
 const ONE_ANSWER: Duration = Duration::from_secs(1);
 
-/// Takes `name` within `wait`. It tries before it waits, to tell a busy lock from a hung backend.
+/// Takes `name` within `wait`.
 pub(crate) async fn acquire(
     locker: &dyn Locker,
     name: &str,
     wait: Duration,
 ) -> Result<Box<dyn Lease>> {
-    let mut attempt = locker.try_acquire(name);
-    let at_once = poll_immediate(&mut attempt).await;
-    if let Some(Ok(Some(lease))) = at_once {
-        return Ok(lease);
+    let (busy, hung) = (
+        || LockError::timed_out(name, wait),
+        || no_answer("acquire", name),
+    );
+    if wait.is_zero() {
+        let answer = timeout(ONE_ANSWER, locker.try_acquire(name)).await;
+        return answer.map_err(|_| hung())??.ok_or_else(busy);
     }
-    let deadline = Instant::now() + if wait.is_zero() { ONE_ANSWER } else { wait };
-    let answer = match at_once {
-        Some(answer) => answer,
-        None => (timeout_at(deadline, attempt).await).map_err(|_| no_answer("acquire", name))?,
-    };
-    match answer? {
-        Some(lease) => Ok(lease),
-        None if wait.is_zero() => Err(LockError::timed_out(name, wait)),
-        None => (timeout_at(deadline, locker.acquire(name)).await)
-            .map_err(|_| LockError::timed_out(name, wait))?,
+    let mut acquire = locker.acquire(name);
+    if let Some(lease) = poll_immediate(&mut acquire).await {
+        return lease;
+    }
+    // Beside the wait, which keeps its place, one try tells a busy lock from a hung backend.
+    let (mut probe, mut answered) = (locker.try_acquire(name), false);
+    let mut limit = pin!(sleep(wait));
+    loop {
+        tokio::select! {
+            biased;
+            lease = &mut acquire => return lease,
+            answer = &mut probe, if !answered => match answer? {
+                Some(lease) => return Ok(lease),
+                None => answered = true,
+            },
+            () = &mut limit => return Err(if answered { busy() } else { hung() }),
+        }
     }
 }
 

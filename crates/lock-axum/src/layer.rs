@@ -22,6 +22,7 @@ use crate::{LockRejection, LockService};
 /// A request that is dropped while it waits, by a disconnect or an outer timeout, leaves the queue.
 /// Once the lock is granted, dropping the request does not stop the handler: from its first wait
 /// on it runs in a task of its own, which has the request's tracing span but no task-local values.
+/// Stacked layers share the outermost one's task, so a timeout between two of them does stop it.
 pub struct LockLayer<X, T = ()> {
     pub(crate) locker: Arc<dyn Locker>,
     pub(crate) state: T,

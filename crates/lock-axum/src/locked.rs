@@ -87,7 +87,7 @@ impl<S: Sync> FromRequestParts<S> for Locked {
         if locked.grant.has_ended() {
             let over =
                 LockError::not_held("extract", locked.name(), locked.fence(), Loss::Released);
-            return Err(LockRejection::Lost(over));
+            return Err(LockRejection::Lost(over).logged(Some(locked.name())));
         }
         Ok(locked)
     }

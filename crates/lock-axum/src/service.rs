@@ -12,7 +12,7 @@ use std::{
 
 use axum::{
     extract::{FromRequestParts, Request},
-    http::Method,
+    http::{Method, StatusCode},
     response::{IntoResponse, Response},
 };
 use futures_util::{
@@ -117,7 +117,8 @@ where
         let Ok(()) = poll_fn(|cx| inner.poll_ready(cx)).await;
         let Ok(response) = inner.call(request).await;
         let mut response = response.into_response();
-        if is_head {
+        let bodiless = [StatusCode::NO_CONTENT, StatusCode::NOT_MODIFIED];
+        if is_head || bodiless.contains(&response.status()) {
             body::discard_stream(&mut response);
         }
         response
@@ -169,9 +170,9 @@ where
 pub(crate) fn aborted<T>(error: JoinError) -> Result<T, LockRejection> {
     match error.try_into_panic() {
         Ok(panic) => resume_unwind(panic),
-        Err(cause) => Err(LockRejection::Lost(LockError::backend_failed(
-            "hold", None, cause,
-        ))),
+        Err(cause) => {
+            Err(LockRejection::Lost(LockError::backend_failed("hold", None, cause)).logged(None))
+        }
     }
 }
 

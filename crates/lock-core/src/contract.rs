@@ -27,7 +27,7 @@ pub trait Locker: Send + Sync {
     /// [`LockError::NameRejected`], or [`LockError::BackendFailed`] if the backend cannot answer.
     async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>>;
 
-    /// Takes `name` if nobody holds it and nobody on this locker waits for it, else gives `None`.
+    /// Takes `name` if nobody holds it and no other call on this locker is after it, else gives `None`.
     ///
     /// # Errors
     ///
@@ -70,6 +70,10 @@ pub trait Lease: Send + Sync {
     async fn release(&self) -> Result<()>;
 
     /// Resolves with [`LockError::NotHeld`] once the lease is over for any reason, release included.
+    ///
+    /// # Panics
+    ///
+    /// It may use a tokio timer, and so panic as those do if it is polled outside a runtime.
     async fn lost(&self) -> LockError;
 }
 

@@ -79,9 +79,9 @@ impl LeaseSet {
         let Gathered { leases, renewals } = gathered;
         drop(renewals);
 
-        // The last lease is fresh. The others must prove that they are still held.
-        if let Some((_, earlier)) = leases.split_last() {
-            first_error(earlier.iter().map(|lease| lease.extend())).await?;
+        // Any of several can have aged, or been lost, while another was being taken.
+        if leases.len() > 1 {
+            first_error(leases.iter().map(|lease| lease.extend())).await?;
         }
         Ok(Self { leases })
     }

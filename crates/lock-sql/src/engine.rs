@@ -101,6 +101,7 @@ impl From<LockError> for LockFailure {
 pub(crate) struct ScopeLock {
     pub(crate) name: String,
     pub(crate) fence: Fence,
+    #[cfg_attr(not(any(feature = "postgres", feature = "mysql")), expect(dead_code))]
     pub(crate) held: Stopwatch,
     /// The lock itself, where it is not on the connection.
     #[cfg_attr(not(feature = "sqlite"), expect(dead_code))]

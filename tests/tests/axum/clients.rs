@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashSet,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::SeqCst},
@@ -9,11 +10,18 @@ use std::{
     time::Duration,
 };
 
-use axum::{body::Bytes, routing::get};
+use axum::{
+    Router,
+    body::{Body, Bytes, to_bytes},
+    http::Request,
+    routing::get,
+};
 use futures_util::future::join_all;
-use lock_axum::Locked;
+use lock_axum::{LockLayer, Locked};
 use lock_core::Fenced;
-use tokio::{io::AsyncReadExt, task::yield_now};
+use lock_file::FileLocker;
+use tokio::{io::AsyncReadExt, task::yield_now, time::timeout};
+use tower_service::Service;
 
 use crate::{
     app::{App, soon},
@@ -106,4 +114,29 @@ async fn a_trickled_request_ends_at_max_hold(backend: Backend) {
     soon(socket.read_exact(&mut status)).await.unwrap();
     assert_eq!(&status, b"HTTP/1.1 500");
     drop(backend.take().await);
+}
+
+/// The first request has to ask the file system, and the others arrive meanwhile.
+#[tokio::test]
+async fn requests_keep_their_order_while_another_process_has_the_lock() {
+    let dir = tempfile::tempdir().unwrap();
+    let open = async || FileLocker::open(dir.path()).await.unwrap();
+    let (locker, held) = (open().await, open().await.acquire("name").await.unwrap());
+    let layer = LockLayer::new(Arc::new(locker), |(): ()| "name").wait(lock_tests::PATIENCE);
+    let fence = async |lock: Locked| lock.fence().to_string();
+    let mut app: Router = Router::new().route("/", get(fence).route_layer(layer));
+
+    let requests = (0..4).map(|_| app.call(Request::new(Body::empty())));
+    let mut responses = pin!(join_all(requests));
+    assert!(
+        timeout(Duration::from_millis(200), &mut responses)
+            .await
+            .is_err()
+    );
+    drop(held);
+    let mut fences = Vec::new();
+    for response in responses.await {
+        fences.push(to_bytes(response.unwrap().into_body(), 100).await.unwrap());
+    }
+    assert!(fences.is_sorted_by(|a, b| a < b), "{fences:?}");
 }

@@ -4,7 +4,7 @@ use std::{convert::Infallible, time::Duration};
 
 use axum::{
     body::{Body, Bytes},
-    http::{Method, header::CONTENT_LENGTH},
+    http::{Method, StatusCode, header::CONTENT_LENGTH},
     routing::get,
 };
 use futures_util::{Stream, StreamExt, stream};
@@ -20,7 +20,7 @@ use crate::{
 on_every_backend!(
     a_stream_keeps_the_lock_and_ends_after_the_release,
     a_stream_of_declared_length_ends_after_the_release,
-    a_stream_that_head_discards_frees_the_lock_first,
+    a_stream_that_is_never_sent_frees_the_lock_first,
     a_loss_breaks_the_stream_off,
     leaving_mid_stream_frees_the_lock,
     a_stream_that_nobody_reads_ends_at_max_hold,
@@ -72,13 +72,18 @@ async fn a_stream_of_declared_length_ends_after_the_release(backend: Backend) {
     }
 }
 
-async fn a_stream_that_head_discards_frees_the_lock_first(backend: Backend) {
-    let handler = async |lock| keeping(lock, stream::pending());
-    let app = App::serve(get(handler).route_layer(backend.layer())).await;
-    for _ in 0..20 {
-        let response = soon(app.request(Method::HEAD, "7").send()).await.unwrap();
-        assert_eq!(response.status(), 200);
-        assert!(backend.is_free().await);
+async fn a_stream_that_is_never_sent_frees_the_lock_first(backend: Backend) {
+    for (method, status) in [
+        (Method::HEAD, StatusCode::OK),
+        (Method::GET, StatusCode::NO_CONTENT),
+    ] {
+        let handler = async move |lock| (status, keeping(lock, stream::pending()));
+        let app = App::serve(get(handler).route_layer(backend.layer())).await;
+        for _ in 0..20 {
+            let response = soon(app.request(method.clone(), "7").send()).await.unwrap();
+            assert_eq!(response.status(), status);
+            assert!(backend.is_free().await);
+        }
     }
 }
 

@@ -261,3 +261,36 @@ async fn a_relative_path_means_the_same_after_a_change_of_directory() {
     fence(&mut worker, "acquire job").await;
     tell(&mut worker, "release job").await;
 }
+
+#[tokio::test]
+async fn a_waiter_whose_blocking_pool_lags_is_not_starved() {
+    let site = Site::new();
+    let (locks, waiter) = (site.locker().await, site.locker().await);
+    let mut held = locks.acquire("job").await.unwrap();
+    let mut wait = tokio::task::spawn_blocking(move || {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        let runtime = runtime
+            .enable_all()
+            .max_blocking_threads(1)
+            .build()
+            .unwrap();
+        // Every step then waits for longer than the courtesy lasts.
+        runtime.spawn(async {
+            while tokio::task::spawn_blocking(|| std::thread::sleep(MOMENT))
+                .await
+                .is_ok()
+            {}
+        });
+        runtime.block_on(async {
+            tokio::task::yield_now().await;
+            waiter.acquire_timeout("job", MOMENT * 50).await.map(drop)
+        })
+    });
+    loop {
+        match timeout(Duration::from_millis(20), &mut wait).await {
+            Ok(waited) => return waited.unwrap().unwrap(),
+            Err(_) => drop(held),
+        }
+        held = locks.acquire("job").await.unwrap();
+    }
+}

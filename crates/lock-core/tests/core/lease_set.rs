@@ -89,3 +89,22 @@ async fn one_expired_lease_fails_the_set_but_the_others_are_served() {
     assert_eq!(code(set.release().await), "LOCK_NOT_HELD");
     assert!(is_free(&locker, "b").await);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_that_expired_beside_a_slow_try_fails_the_set() {
+    let locker = Faulty::new(Fault::SlowTry("b"));
+    let error = locker.acquire_all(["a", "b", "c"]).await.unwrap_err();
+    assert_eq!(error.code(), "LOCK_NOT_HELD");
+}
+
+#[tokio::test(start_paused = true)]
+async fn names_beyond_a_busy_one_stay_free_and_all_are_taken_in_the_end() {
+    let locker = locker();
+    let names: Vec<_> = (100..400).map(|n| n.to_string()).collect();
+    let busy = locker.acquire("200").await.unwrap();
+    let mut set = std::pin::pin!(locker.acquire_all(&names));
+    assert!(timeout(TTL / 2, &mut set).await.is_err());
+    assert!(!is_free(&locker, "199").await && is_free(&locker, "201").await);
+    drop(busy);
+    assert!(set.await.unwrap().iter().map(Lease::name).eq(&names));
+}

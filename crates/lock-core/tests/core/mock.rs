@@ -12,6 +12,8 @@ pub(crate) enum Fault {
     Extends(usize),
     ExtendsHang,
     Releases,
+    /// A try for this name takes two lifetimes.
+    SlowTry(&'static str),
 }
 
 pub(crate) struct Faulty(LocalLocker, Fault);
@@ -33,6 +35,9 @@ impl Locker for Faulty {
     }
 
     async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
+        if matches!(self.1, Fault::SlowTry(slow) if slow == name) {
+            tokio::time::sleep(2 * crate::TTL).await;
+        }
         let lease = self.0.try_acquire(name).await?;
         Ok(lease.map(|lease| self.wrap(lease)))
     }

@@ -1,6 +1,7 @@
 //! The async shell: what runs inline, what goes to the blocking pool, and the sleeps in between.
 
 use std::{
+    pin::pin,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -44,15 +45,17 @@ impl Store {
             Inline::NeedsBlocking(file) => file,
         };
         let mut contender = Contender::new(self, name, file, true);
+        let mut claimant = Claimant::default();
         loop {
             let refusal;
-            (contender, refusal) = match self.attempt(contender).await? {
+            (contender, refusal) = match self.attempt(contender, claimant).await? {
                 Ok(hold) => return Ok(hold),
                 Err(refused) => refused,
             };
             waiting();
+            claimant = Claimant::default();
             match refusal {
-                Refusal::Busy => self.wait_for_news(&mut contender).await?,
+                Refusal::Busy => self.wait_for_news(&mut contender, &claimant).await?,
                 Refusal::Unsettled => sleep(MOMENT).await,
             }
         }
@@ -74,7 +77,7 @@ impl Store {
         let mut unsettled: Option<Instant> = None;
         loop {
             let last = unsettled.is_some_and(|since| since.elapsed() > SETTLING);
-            contender = match self.attempt(contender).await? {
+            contender = match self.attempt(contender, Claimant::default()).await? {
                 Ok(hold) => return Ok(Some(hold)),
                 Err((contender, Refusal::Unsettled)) if !last => contender,
                 Err(_) => return Ok(None),
@@ -105,11 +108,14 @@ impl Store {
     async fn attempt(
         self: &Arc<Self>,
         mut contender: Contender,
+        claimant: Claimant,
     ) -> Result<std::result::Result<Hold, (Contender, Refusal)>> {
-        let claimant = Claimant::default();
         let claim = claimant.claim();
         let step = move || Ok((contender.attempt(&claim)?, contender));
-        Ok(match blocking(self.path(), step).await? {
+        let step = pin!(blocking(self.path(), step));
+        // Dropped before the step, whose contender would otherwise park a file that is still locked.
+        let claimant = claimant;
+        Ok(match step.await? {
             (Ok(block), contender) => {
                 let hold = contender.into_hold(block);
                 let hold = hold.ok_or_else(|| Failure::refused(self.path(), "no fence is left"))?;
@@ -120,10 +126,10 @@ impl Store {
         })
     }
 
-    async fn wait_for_news(&self, contender: &mut Contender) -> Result<()> {
+    async fn wait_for_news(&self, contender: &mut Contender, claimant: &Claimant) -> Result<()> {
         // Listen, then check.
         let listener = contender.next_for().and_then(|path| self.bell.listen(path));
-        while !contender.has_news()? {
+        while !contender.has_news(&claimant.claim())? {
             // Sooner without a bell, and unevenly, so that no waiter is always the last to see a
             // free place in line.
             let sooner = self.poll_interval.mul_f64(0.25 + fastrand::f64() / 4.0);

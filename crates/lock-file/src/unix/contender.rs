@@ -100,13 +100,16 @@ impl Contender {
         Some(Hold::new(&self.store, file, fence))
     }
 
-    /// After `Busy`: whether another attempt could end differently. Does not block.
-    pub(super) fn has_news(&mut self) -> Result<bool> {
+    /// After `Busy`: whether another attempt could end differently. Does not block. The first in
+    /// line keeps a lock that it finds free, however long the blocking pool takes to get to it.
+    pub(super) fn has_news(&mut self, claim: &Claim) -> Result<bool> {
         let (Some(file), Some(line)) = (&self.file, &mut self.line) else {
             return Ok(true);
         };
-        if file.opened.try_lock()? {
-            file.opened.unlock()?;
+        if claim.try_lock(&file.opened)? {
+            if !line.is_first() {
+                claim.unlock()?;
+            }
             return Ok(true);
         }
         Ok(line.has_moved()? || !file.opened.in_place()?)
@@ -121,7 +124,11 @@ impl Contender {
 
 impl Drop for Contender {
     fn drop(&mut self) {
-        if let Some(file) = self.file.take() {
+        // A file that a claim still has locked is only closed.
+        if let Some(file) = self
+            .file
+            .take_if(|file| Arc::strong_count(&file.opened) == 1)
+        {
             self.store.park(file);
         }
     }

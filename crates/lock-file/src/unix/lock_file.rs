@@ -118,11 +118,16 @@ impl LockFile {
 /// Unlinks a file unless somebody has it locked.
 pub(super) fn remove_if_free(dir: &Directory, file: &Opened) {
     // Tells `try_acquire` that the lock we are about to take is no lease. Losing the record is safe.
+    let marked = file
+        .file
+        .metadata()
+        .is_ok_and(|file| file.len() == LEAVING.into());
     let _ = file.file.set_len(LEAVING.into());
     if let Ok(true) = file.try_lock() {
         dir.remove_in_place(file);
         let _ = file.unlock();
-    } else {
+    } else if !marked {
+        // Another remover's mark is left, since it may be the one that has the lock.
         let _ = file.file.set_len(0);
     }
 }

@@ -86,6 +86,8 @@ impl Server for My {
     type Memory = u64;
 
     const EVENTS: Events = Events("mysql");
+    /// Two waits that start together can both be refused. Random pauses leave one victim.
+    const DEADLOCK_REPORTS: u8 = 3;
 
     async fn inspect(
         conn: &mut MySqlConnection,
@@ -207,7 +209,10 @@ impl Server for My {
             Err(error) => match error_number(&error) {
                 // The limit can strike just after the grant.
                 Some(3024) => Self::unlock(conn, &[key]).await.map(|_| Waited::TimedOut),
-                Some(3058 | 1213) => Ok(Waited::Deadlock(error)),
+                Some(3058 | 1213) => {
+                    conn.execute("DO SLEEP(RAND() / 50)").await?;
+                    Ok(Waited::Deadlock(error))
+                }
                 _ => Err(error),
             },
         }

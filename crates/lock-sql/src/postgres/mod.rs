@@ -76,6 +76,7 @@ impl Server for Pg {
     type Memory = Backend;
 
     const EVENTS: Events = Events("postgres");
+    const DEADLOCK_REPORTS: u8 = 1;
 
     async fn inspect(
         conn: &mut PgConnection,

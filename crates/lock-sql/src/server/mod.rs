@@ -54,6 +54,8 @@ pub(crate) trait Server: Dialect<Self::Db> + Sized + 'static {
     type Memory: Send;
 
     const EVENTS: Events;
+    /// How often one wait must be reported as a deadlock before that is believed.
+    const DEADLOCK_REPORTS: u8;
 
     /// Learns what holds for every connection of `pool`, from a fresh one.
     async fn inspect(

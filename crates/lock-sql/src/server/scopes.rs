@@ -155,14 +155,19 @@ impl<S: Server> ServerEngine<S> {
         let Some(seat) = self.waiting_room.enter(deadline - Instant::now()).await else {
             return Ok(Waited::TimedOut);
         };
-        let (mut waited, mut slice) = (Waited::TimedOut, FIRST_SLICE);
-        while let (Waited::TimedOut, span) = (&waited, slice.min(deadline - Instant::now()))
-            && !span.is_zero()
-        {
+        let (mut slice, mut reports) = (FIRST_SLICE, 0);
+        let waited = loop {
+            let span = slice.min(deadline - Instant::now());
+            if span.is_zero() {
+                break Waited::TimedOut;
+            }
             let wait = self.shared.server.wait(conn, key, span);
-            waited = Fault::within(span + PATIENCE, wait).await?;
-            slice = LONGEST_SLICE.min(slice * 2);
-        }
+            match Fault::within(span + PATIENCE, wait).await? {
+                Waited::TimedOut => slice = LONGEST_SLICE.min(slice * 2),
+                Waited::Deadlock(_) if reports + 1 < S::DEADLOCK_REPORTS => reports += 1,
+                waited => break waited,
+            }
+        };
         seat.leave();
         Ok(waited)
     }
