@@ -16,7 +16,7 @@ use axum::{
     http::Request,
     routing::get,
 };
-use futures_util::future::join_all;
+use futures_util::future::{join_all, poll_immediate};
 use lock_axum::{LockLayer, Locked};
 use lock_core::Fenced;
 use lock_file::FileLocker;
@@ -117,8 +117,18 @@ async fn a_trickled_request_ends_at_max_hold(backend: Backend) {
 }
 
 /// The first request has to ask the file system, and the others arrive meanwhile.
-#[tokio::test]
-async fn requests_keep_their_order_while_another_process_has_the_lock() {
+#[test]
+fn requests_keep_their_order_while_another_process_has_the_lock() {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime
+        .enable_all()
+        .max_blocking_threads(1)
+        .build()
+        .unwrap();
+    runtime.block_on(requests_keep_their_order());
+}
+
+async fn requests_keep_their_order() {
     let dir = tempfile::tempdir().unwrap();
     let open = async || FileLocker::open(dir.path()).await.unwrap();
     let (locker, held) = (open().await, open().await.acquire("name").await.unwrap());
@@ -126,8 +136,12 @@ async fn requests_keep_their_order_while_another_process_has_the_lock() {
     let fence = async |lock: Locked| lock.fence().to_string();
     let mut app: Router = Router::new().route("/", get(fence).route_layer(layer));
 
+    let (arrived, gate) = std::sync::mpsc::channel::<()>();
+    tokio::task::spawn_blocking(move || gate.recv());
     let requests = (0..4).map(|_| app.call(Request::new(Body::empty())));
     let mut responses = pin!(join_all(requests));
+    assert!(poll_immediate(&mut responses).await.is_none());
+    drop(arrived);
     assert!(
         timeout(Duration::from_millis(200), &mut responses)
             .await
