@@ -146,10 +146,7 @@ pub(crate) fn run() {
         }
     }
 
-    table(
-        "`acquire` and release under load, and with tracing",
-        &columns,
-    );
+    table("`acquire` and release under load", &columns);
     let loads = [
         ("1 task, 100,000 names", Load::shared(1, 100_000, SPAN)),
         ("1 task, 1,000,000 names", Load::shared(1, 1_000_000, SPAN)),
@@ -162,12 +159,17 @@ pub(crate) fn run() {
     for (label, load) in &loads {
         measure(&runtime, &plain, label, Way::Acquire, load, 8);
     }
-    for level in [Level::INFO, Level::DEBUG] {
-        let label = format!("1 task, 1 name, a subscriber at {level}");
-        // A subscriber is never quite gone again, so these come last.
+    // A subscriber is never quite gone again, so these come last.
+    for (level, ways) in [(Level::INFO, &WAYS[..1]), (Level::DEBUG, &WAYS)] {
         let runtime = traced(level);
         let backends = runtime.block_on(backends(scratch.path()));
-        measure(&runtime, &backends, &label, Way::Acquire, &one_name(8), 8);
+        table(
+            &format!("Names of 8 bytes, with a subscriber at {level}"),
+            &columns,
+        );
+        for (label, way) in ways {
+            measure(&runtime, &backends, label, *way, &one_name(8), 8);
+        }
     }
 }
 
