@@ -31,18 +31,18 @@ impl Entries {
         Key::new(name, &self.hasher)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn named(&mut self, key: Key) -> Option<&mut Entry> {
         self.find(key, |entry| entry.name == key.name)
     }
 
     /// Quicker than [`named`](Self::named), since it compares no text.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn owned(&mut self, key: Key, owner: Owner) -> Option<&mut Entry> {
         self.find(key, |entry| entry.owner == owner)
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&mut self, key: Key, is: impl Fn(&Entry) -> bool) -> Option<&mut Entry> {
         match &mut self.first {
             Some(first) if is(first) => Some(first),
@@ -52,7 +52,7 @@ impl Entries {
     }
 
     /// Adds the entry of a name that has none.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(&mut self, key: Key, entry: Entry) {
         match &mut self.first {
             first @ None => *first = Some(entry),
@@ -60,7 +60,7 @@ impl Entries {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&mut self, key: Key, owner: Owner) {
         match &self.first {
             Some(first) if first.owner == owner => self.first = None,

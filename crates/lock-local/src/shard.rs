@@ -24,14 +24,14 @@ impl Shard {
         Self { table, clock }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with_table<R>(&self, rule: impl FnOnce(&mut Table) -> R) -> R {
         // No rule runs foreign code or panics, so a poisoned table is still whole.
         rule(&mut self.table.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Runs a rule on one name, unlocks, and then wakes whom the rule says.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn apply<R>(&self, key: Key, rule: impl FnOnce(&mut Table, &mut Effects) -> R) -> R {
         let mut effects = Effects::default();
         let result = self.with_table(|table| rule(table, &mut effects));
@@ -40,7 +40,7 @@ impl Shard {
     }
 
     /// See [`Table::leave`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn leave(&self, key: Key, owner: Owner) -> bool {
         self.apply(key, |table, effects| {
             table.leave(key, owner, || self.clock.now(), effects)

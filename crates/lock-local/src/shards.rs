@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Tokio's budget is made for operations like a socket read, which take as long as many grants.
-const GRANTS_PER_BUDGET_UNIT: u64 = 16;
+const GRANTS_PER_BUDGET_UNIT: u64 = 32;
 
 pub(crate) struct Shards {
     /// Each has a count of its own, so that leases on different names share no cache line.
@@ -44,26 +44,26 @@ impl Shards {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn key<'a>(&self, name: &'a str) -> Key<'a> {
         Key::new(name, &self.hasher)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn shard(&self, key: Key) -> &Arc<Shard> {
         // The table uses the lowest and the highest bits of the hash.
         &self.shards[(key.hash >> 32) as usize % SHARDS]
     }
 
     /// Takes the name if it is free.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_take(&self, key: Key) -> Option<Grant> {
         self.take_or(key, None, |_, _| ()).ok()
     }
 
     /// Takes the name if it is free, and else joins its queue. Not async, since building and moving
     /// a future costs about as much as an uncontended grant.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take<'a>(&'a self, key: Key<'a>) -> Result<Grant, Waiter<'a>> {
         // A loop of uncontended grants must not keep its thread from other tasks. A caller that has
         // to wait yields anyway, and so keeps the place that its first poll gives it.
@@ -115,7 +115,7 @@ impl Shards {
     }
 
     /// The time, unless neither a deadline nor an event depends on it.
-    #[inline]
+    #[inline(always)]
     fn now(&self) -> Tick {
         if self.ttl.is_some() || Events::debug_wanted() {
             self.clock.now()

@@ -61,7 +61,7 @@ impl Table {
     }
 
     /// Grants the name if it is free, or was handed to `ticket`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(
         &mut self,
         key: Key,
@@ -132,7 +132,7 @@ impl Table {
 
     /// Gives up whatever `owner` has: the name, which goes to the next waiter, or a place in its
     /// queue. Says whether it had the name. The time is asked for only if there is a next waiter.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn leave(
         &mut self,
         key: Key,
@@ -266,7 +266,7 @@ impl Table {
         self.due = self.due.min(at);
     }
 
-    #[inline]
+    #[inline(always)]
     fn lifetime_from(&self, now: Tick) -> Tick {
         self.ttl.map_or(NEVER, |ttl| now + ttl)
     }
