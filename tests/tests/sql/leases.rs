@@ -48,20 +48,15 @@ async fn many_leases_and_waiters_share_one_connection_and_leave_the_pool_free<DB
     assert_eq!((proxy.open_connections(), pool.size()), (1, 0));
     assert!(waiters.try_join_next().is_none());
     held.release().await.unwrap();
-    for blocker in blockers.iter() {
-        blocker.release().await.unwrap();
-        if blocker.name().ends_with("99") {
-            // In steps that `max_held` has room for.
-            for _ in 0..50 {
-                waiters.join_next().await.unwrap().unwrap().unwrap();
-            }
+    // In steps that `max_held` has room for.
+    for step in Vec::from_iter(blockers.iter()).chunks(250) {
+        for blocker in step {
+            blocker.release().await.unwrap();
+        }
+        for _ in step {
+            waiters.join_next().await.unwrap().unwrap().unwrap();
         }
     }
-    waiters
-        .join_all()
-        .await
-        .into_iter()
-        .for_each(Result::unwrap);
 }
 
 async fn holders_can_query_through_a_pool_of_two<DB: Db>(env: Env<DB>) {
