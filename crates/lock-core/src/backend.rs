@@ -80,6 +80,17 @@ impl Events {
         }
     }
 
+    /// A callback that reports [`waiting`](Self::waiting) at its first call only, for an `acquire`
+    /// that can wait in several places.
+    pub fn waiting_once(self, name: &str) -> impl FnMut() {
+        let mut announced = false;
+        move || {
+            if !std::mem::replace(&mut announced, true) {
+                self.waiting(name);
+            }
+        }
+    }
+
     /// DEBUG: a lease was granted.
     #[inline]
     pub fn granted(self, name: &str, fence: Fence, waited: Duration) {

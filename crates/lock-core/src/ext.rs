@@ -40,8 +40,8 @@ pub trait LockerExt: Locker {
     }
 
     /// Takes all of `names`, or none. They are sorted and deduplicated, so that two such calls
-    /// cannot deadlock, and free ones are taken in batches. Earlier leases are renewed while later ones are awaited, and each lease
-    /// comes back with a full lifetime.
+    /// cannot deadlock, and free ones are taken in batches. Earlier leases are renewed while later
+    /// ones are awaited, and each lease comes back with a full lifetime.
     ///
     /// # Errors
     ///

@@ -50,12 +50,7 @@ impl FileLocker {
     /// [`LockError::NameRejected`], or [`LockError::BackendFailed`] with the path and the cause.
     pub async fn acquire(&self, name: &str) -> Result<FileLease> {
         let wait = Stopwatch::start();
-        let mut announced = false;
-        let mut waiting = || {
-            if !std::mem::replace(&mut announced, true) {
-                EVENTS.waiting(name);
-            }
-        };
+        let mut waiting = EVENTS.waiting_once(name);
         let turn = self.queue.enter(name, &mut waiting).await?;
         match self.store.acquire(name, waiting).await {
             Ok(hold) => Ok(FileLease::new(hold, turn, wait.elapsed())),

@@ -98,11 +98,12 @@ impl LocalLease {
         result.ok_or(reason)
     }
 
-    fn end(&self) -> Result<bool, Loss> {
+    fn end(&self) -> Result<(), Loss> {
         self.apply(|table, now, effects| {
             table.held(self.key(), self.fence.get(), now, effects)?;
             self.state.store(RELEASED, Relaxed);
-            Some(table.leave(self.key(), self.fence.get(), || now, effects))
+            table.leave(self.key(), self.fence.get(), || now, effects);
+            Some(())
         })
     }
 
@@ -136,7 +137,7 @@ impl Lease for LocalLease {
 
     async fn release(&self) -> Result<()> {
         match self.end() {
-            Ok(_) | Err(Loss::Released) => Ok(()),
+            Ok(()) | Err(Loss::Released) => Ok(()),
             Err(reason) => Err(self.not_held("release", reason)),
         }
     }

@@ -41,10 +41,10 @@ impl Shard {
 
     /// See [`Table::leave`].
     #[inline(always)]
-    pub(crate) fn leave(&self, key: Key, owner: Owner) -> bool {
+    pub(crate) fn leave(&self, key: Key, owner: Owner) {
         self.apply(key, |table, effects| {
-            table.leave(key, owner, || self.clock.now(), effects)
-        })
+            table.leave(key, owner, || self.clock.now(), effects);
+        });
     }
 
     /// See [`Table::reap`].

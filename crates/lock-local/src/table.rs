@@ -131,7 +131,7 @@ impl Table {
     }
 
     /// Gives up whatever `owner` has: the name, which goes to the next waiter, or a place in its
-    /// queue. Says whether it had the name. The time is asked for only if there is a next waiter.
+    /// queue. The time is asked for only if there is a next waiter.
     #[inline(always)]
     pub(crate) fn leave(
         &mut self,
@@ -139,12 +139,12 @@ impl Table {
         owner: Owner,
         now: impl FnOnce() -> Tick,
         effects: &mut Effects,
-    ) -> bool {
+    ) {
         let Some(entry) = self.entries.owned(key, owner) else {
             if let Some(audience) = self.entry(key).and_then(|entry| entry.audience.as_mut()) {
                 audience.queue.remove(&owner);
             }
-            return false;
+            return;
         };
         if let Some(audience) = &mut entry.audience {
             effects.watchers = audience.watchers.take();
@@ -152,14 +152,13 @@ impl Table {
                 entry.owner = ticket;
                 entry.deadline = self.ttl.map_or(NEVER, |ttl| now() + ttl);
                 (effects.next, effects.taken) = (Some(signal), true);
-                return true;
+                return;
             }
             if let Some(timer) = audience.timer {
                 self.timers.remove(&(timer, key.name.into()));
             }
         }
         self.entries.remove(key, owner);
-        true
     }
 
     /// The entry, if `owner` still has the name.

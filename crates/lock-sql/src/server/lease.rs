@@ -1,9 +1,6 @@
 //! Taking and holding a lease on a server.
 
-use std::{
-    mem,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use lock_core::{Deadliner, Fence, Lease, LockError, Locker, Loss, Result, backend::Stopwatch};
@@ -20,12 +17,7 @@ use super::{
 impl<S: Server> Locker for ServerEngine<S> {
     async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>> {
         let (wait, began) = (Stopwatch::start(), Instant::now());
-        let mut announced = false;
-        let mut waiting = || {
-            if !mem::replace(&mut announced, true) {
-                S::EVENTS.waiting(name);
-            }
-        };
+        let mut waiting = S::EVENTS.waiting_once(name);
         loop {
             let turn = self.queue.enter(name, &mut waiting).await?;
             // Or else each waiter of a queue would spend its own timeout on a dead server.

@@ -106,7 +106,6 @@ pub(crate) struct Batch<K> {
     pub(crate) draw: bool,
 }
 
-#[derive(Clone)]
 pub(crate) struct Step {
     pub(crate) won: Vec<bool>,
     pub(crate) freed: Vec<bool>,

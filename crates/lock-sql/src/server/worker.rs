@@ -222,7 +222,7 @@ impl<S: Server> Worker<S> {
         pingers
             .into_iter()
             .for_each(|reply| drop(reply.send(Ok(()))));
-        let fence = step.clone().and_then(|step| {
+        let fence = step.as_ref().map_err(Fault::clone).and_then(|step| {
             step.fence
                 .ok_or_else(|| Fault::broken("no fence was drawn"))
         });
