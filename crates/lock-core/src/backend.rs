@@ -1,4 +1,5 @@
-//! What backends and adapters need: the name rule, safe time arithmetic, renewal and tracing.
+//! What backends and adapters need: the name rule, safe time arithmetic, the end of a lease,
+//! renewal and tracing.
 //!
 //! Events have the target `fenced_lock` and the fields `backend` and `name`, which is escaped.
 //! Without a subscriber, each costs one relaxed load and reads no clock.
@@ -8,8 +9,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::{Level, debug, level_filters::LevelFilter, warn};
 
-pub use crate::renew::while_held;
 use crate::{Fence, LockError, Loss, MAX_NAME_BYTES, Result};
+pub use crate::{renew::while_held, tenure::Tenure};
 
 /// Thirty years. Cap a caller's `Duration` at this before adding it to an `Instant`.
 pub const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);

@@ -1,14 +1,16 @@
-use std::{fmt, time::Duration};
+use std::{error::Error, fmt, time::Duration};
 
-use crate::{Fence, MAX_NAME_BYTES};
-
-type Cause = Box<dyn std::error::Error + Send + Sync>;
+use crate::{Cause, Fence, MAX_NAME_BYTES};
 
 /// The result of a lock operation.
 pub type Result<T, E = LockError> = std::result::Result<T, E>;
 
-/// Why a lock operation failed. Contention is not an error. Messages show names escaped.
-#[derive(Debug, thiserror::Error)]
+/// Why a lock operation failed. Contention is not an error.
+///
+/// The message names the cause, and shows names escaped. So there is no [`Error::source`] to print
+/// it again: use [`backend_error`](Self::backend_error) to look at the cause.
+// `r#source` keeps thiserror from making these fields the source.
+#[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum LockError {
     /// A constructor cannot honour its settings or surroundings.
@@ -19,7 +21,7 @@ pub enum LockError {
         /// Its value, as `Debug` shows it.
         value: String,
         /// What is wrong with it.
-        source: Cause,
+        r#source: Cause,
     },
 
     /// The name is empty, or longer than [`MAX_NAME_BYTES`].
@@ -52,7 +54,7 @@ pub enum LockError {
         /// The lock, if the operation concerned one.
         name: Option<String>,
         /// The backend's own error.
-        source: Cause,
+        r#source: Cause,
     },
 
     /// A bounded wait ran out.
@@ -62,6 +64,18 @@ pub enum LockError {
         name: String,
         /// The bound on the wait.
         wait: Duration,
+    },
+
+    /// The locker has no room for another lock, or for another waiter.
+    #[error("there is no room for lock {name:?}: {source}")]
+    #[non_exhaustive]
+    AtCapacity {
+        /// The lock.
+        name: String,
+        /// The limit that was reached.
+        limit: usize,
+        /// What it limits.
+        r#source: Cause,
     },
 
     /// A resource has already seen a higher fence.
@@ -81,7 +95,7 @@ pub enum LockError {
         /// The lock that was waited for.
         name: String,
         /// What blocks it.
-        source: Cause,
+        r#source: Cause,
     },
 
     /// This database has no such lock.
@@ -90,7 +104,7 @@ pub enum LockError {
         /// What was asked for.
         operation: &'static str,
         /// Why it cannot be done.
-        source: Cause,
+        r#source: Cause,
     },
 }
 
@@ -103,9 +117,52 @@ impl LockError {
             Self::NotHeld { .. } => "LOCK_NOT_HELD",
             Self::BackendFailed { .. } => "LOCK_BACKEND_FAILED",
             Self::TimedOut { .. } => "LOCK_TIMED_OUT",
+            Self::AtCapacity { .. } => "LOCK_AT_CAPACITY",
             Self::StaleFence { .. } => "LOCK_STALE_FENCE",
             Self::Deadlock { .. } => "LOCK_DEADLOCK",
             Self::Unsupported { .. } => "LOCK_UNSUPPORTED",
+        }
+    }
+
+    /// Whether the same call may succeed later, as after a timeout, a full locker, a deadlock with
+    /// another caller or a backend's failure. A lease that is over stays over, and a closed locker
+    /// stays closed.
+    pub fn is_transient(&self) -> bool {
+        match self {
+            Self::TimedOut { .. } => true,
+            Self::BackendFailed { source, .. }
+            | Self::AtCapacity { source, .. }
+            | Self::Deadlock { source, .. } => !source.is_permanent(),
+            Self::Misconfigured { .. }
+            | Self::NameRejected { .. }
+            | Self::NotHeld { .. }
+            | Self::StaleFence { .. }
+            | Self::Unsupported { .. } => false,
+        }
+    }
+
+    /// The error behind this one, to downcast: the `sqlx::Error` of a database, or the `io::Error`
+    /// of a file system. `None` where the library itself found the fault.
+    ///
+    /// ```
+    /// use std::io::{Error, ErrorKind};
+    /// use lock_core::LockError;
+    ///
+    /// let error = LockError::backend_failed("open", None, Error::from(ErrorKind::StorageFull));
+    /// let cause = error.backend_error().and_then(|cause| cause.downcast_ref::<Error>());
+    /// assert_eq!(cause.map(Error::kind), Some(ErrorKind::StorageFull));
+    /// ```
+    pub fn backend_error(&self) -> Option<&(dyn Error + Send + Sync + 'static)> {
+        match self {
+            Self::Misconfigured { source, .. }
+            | Self::BackendFailed { source, .. }
+            | Self::AtCapacity { source, .. }
+            | Self::Deadlock { source, .. }
+            | Self::Unsupported { source, .. } => source.backend_error(),
+            Self::NameRejected { .. }
+            | Self::NotHeld { .. }
+            | Self::TimedOut { .. }
+            | Self::StaleFence { .. } => None,
         }
     }
 
@@ -148,6 +205,16 @@ impl LockError {
         }
     }
 
+    /// Builds [`AtCapacity`](Self::AtCapacity).
+    #[cold]
+    pub fn at_capacity(name: &str, limit: usize, cause: impl Into<Cause>) -> Self {
+        Self::AtCapacity {
+            name: name.to_owned(),
+            limit,
+            source: cause.into(),
+        }
+    }
+
     /// Builds [`TimedOut`](Self::TimedOut).
     #[cold]
     pub fn timed_out(name: &str, wait: Duration) -> Self {
@@ -172,6 +239,8 @@ pub enum Loss {
     FileRemoved,
     /// The connection that held it closed or went silent.
     ConnectionLost,
+    /// Its locker was closed.
+    Closed,
 }
 
 impl fmt::Display for Loss {
@@ -181,6 +250,7 @@ impl fmt::Display for Loss {
             Self::Released => "released",
             Self::FileRemoved => "lock file removed",
             Self::ConnectionLost => "connection lost",
+            Self::Closed => "locker closed",
         })
     }
 }

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 pub mod backend;
+mod cause;
 mod contract;
 mod error;
 mod ext;
@@ -15,7 +16,9 @@ mod fenced;
 mod keep_alive;
 mod lease_set;
 mod renew;
+mod tenure;
 
+pub use cause::Cause;
 pub use contract::{Deadliner, Lease, Locker, MAX_NAME_BYTES};
 pub use error::{LockError, Loss, Result};
 pub use ext::LockerExt;

@@ -3,11 +3,12 @@ use std::{
     path::PathBuf,
 };
 
+use lock_core::Cause;
+
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
 /// What went wrong, and at which path.
-#[derive(Debug, thiserror::Error)]
-#[error("{path:?}: {source}")]
+#[derive(Debug)]
 pub(crate) struct Failure {
     path: PathBuf,
     source: io::Error,
@@ -44,5 +45,11 @@ impl Failure {
                 | ErrorKind::PermissionDenied
                 | ErrorKind::ReadOnlyFilesystem
         )
+    }
+}
+
+impl From<Failure> for Cause {
+    fn from(Failure { path, source }: Failure) -> Self {
+        Self::from(source).context(format_args!("{path:?}"))
     }
 }

@@ -36,7 +36,10 @@ pub(super) async fn check_and_create(
         Ok(None) => Ok(()),
         Ok(Some(why)) => unfit(&why),
         Err(Fault::Statement(error))
-            if matches!(error_number(&error), Some(1044 | 1142 | 1143)) =>
+            if matches!(
+                error.downcast_ref().and_then(error_number),
+                Some(1044 | 1142 | 1143)
+            ) =>
         {
             let (user, host) = user.rsplit_once('@').unwrap_or((user, "%"));
             let [user, host] = [user, host].map(|part| part.replace('`', "``"));

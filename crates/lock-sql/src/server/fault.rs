@@ -1,12 +1,12 @@
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use lock_core::LockError;
+use lock_core::{Cause, LockError};
 
 /// A failure on a link. One can answer a whole batch, so it is cloned.
 #[derive(Clone)]
 pub(crate) enum Fault {
     /// The server refused a statement. The connection may well go on.
-    Statement(Arc<sqlx::Error>),
+    Statement(Cause),
     /// The connection cannot be made, or no longer be trusted.
     Broken(Cause),
     /// A link that once worked has closed; a new one may work.
@@ -15,11 +15,9 @@ pub(crate) enum Fault {
     Unfit { database: String, why: String },
 }
 
-type Cause = Arc<dyn std::error::Error + Send + Sync>;
-
 impl Fault {
-    pub(crate) fn broken(why: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
-        Self::Broken(why.into().into())
+    pub(crate) fn broken(why: impl Into<Cause>) -> Self {
+        Self::Broken(why.into())
     }
 
     pub(crate) fn unfit(database: &str, why: impl Into<String>) -> Self {
@@ -73,8 +71,8 @@ impl Fault {
 impl From<sqlx::Error> for Fault {
     fn from(error: sqlx::Error) -> Self {
         match error {
-            sqlx::Error::Database(_) => Self::Statement(Arc::new(error)),
-            _ => Self::Broken(Arc::new(error)),
+            sqlx::Error::Database(_) => Self::Statement(error.into()),
+            _ => Self::Broken(error.into()),
         }
     }
 }

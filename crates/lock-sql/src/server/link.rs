@@ -4,7 +4,6 @@ use std::sync::{Arc, Mutex};
 
 use lock_core::{Fence, Loss};
 use lock_local::Turn;
-use sqlx::error::BoxDynError;
 use tokio::{
     runtime::Handle,
     sync::{SetOnce, mpsc, oneshot},
@@ -111,9 +110,7 @@ impl Default for Status {
 
 impl Status {
     pub(super) fn stopped() -> Fault {
-        Fault::Closed(
-            BoxDynError::from("the runtime of the locker's connection is not running").into(),
-        )
+        Fault::Closed("the runtime of the locker's connection is not running".into())
     }
 
     pub(super) fn deadline(&self) -> Instant {
