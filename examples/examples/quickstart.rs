@@ -16,7 +16,7 @@ async fn main() -> Result<()> {
         let (locks, balance) = (locks.clone(), Arc::clone(&balance));
         tasks.spawn(async move {
             let deposit = locks.with_lock("account:7", async |fence| {
-                let before = balance.read(|balance| *balance);
+                let before = balance.peek(|balance| *balance);
                 sleep(Duration::from_millis(10)).await;
                 balance.write(fence, |balance| *balance = before + 100)?;
                 println!(
@@ -32,7 +32,7 @@ async fn main() -> Result<()> {
 
     println!("A holder stalls for longer than its lease.");
     let stalled = locks.acquire("account:7").await?;
-    let stale = balance.read(|balance| *balance);
+    let stale = balance.peek(|balance| *balance);
     println!(
         "  it has fence {}, reads {stale}, and stops",
         stalled.fence()
@@ -59,7 +59,7 @@ async fn main() -> Result<()> {
 
     println!(
         "The balance is {}: nothing was lost.",
-        balance.read(|balance| *balance)
+        balance.peek(|balance| *balance)
     );
     Ok(())
 }

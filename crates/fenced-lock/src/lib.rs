@@ -32,6 +32,6 @@ pub mod prelude {
     #[cfg(feature = "local")]
     pub use crate::LocalLocker;
     pub use crate::{
-        Deadliner, Fence, Fenced, KeepAlive, Lease, LeaseSet, LockError, Locker, LockerExt,
+        Deadliner, Fence, Fenced, KeepAlive, Lease, LeaseSet, Leases, LockError, Locker, LockerExt,
     };
 }

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use tracing::{Level, debug, level_filters::LevelFilter, warn};
 
 use crate::{Fence, LockError, Loss, MAX_NAME_BYTES, Result};
-pub use crate::{renew::while_held, tenure::Tenure};
+pub use crate::{run::while_held, tenure::Tenure};
 
 /// Thirty years. Cap a caller's `Duration` at this before adding it to an `Instant`.
 pub const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);

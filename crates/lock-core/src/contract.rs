@@ -93,7 +93,7 @@ impl fmt::Debug for dyn Lease + '_ {
 }
 
 // Spelled without `#[async_trait]`, which would box each future a second time.
-impl Lease for Box<dyn Lease> {
+impl Lease for Box<dyn Lease + '_> {
     fn name(&self) -> &str {
         (**self).name()
     }

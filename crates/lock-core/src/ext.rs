@@ -2,9 +2,7 @@ use std::{pin::pin, time::Duration};
 
 use futures_util::future::poll_immediate;
 
-use crate::{
-    Fence, Lease, LeaseSet, LockError, Locker, Result, backend::FOREVER, renew::run_under,
-};
+use crate::{Fence, Lease, LeaseSet, LockError, Locker, Result, backend::FOREVER, run::run_under};
 
 /// Conveniences for every [`Locker`], `dyn Locker` included.
 ///
@@ -77,7 +75,7 @@ pub trait LockerExt: Locker {
     {
         async move {
             let lease = self.acquire(name).await?;
-            run_under(&*lease, work(lease.fence())).await
+            run_under(&[&*lease], work(lease.fence())).await
         }
     }
 
@@ -102,7 +100,7 @@ pub trait LockerExt: Locker {
             let Some(lease) = self.try_acquire(name).await? else {
                 return Ok(None);
             };
-            run_under(&*lease, work(lease.fence())).await.map(Some)
+            run_under(&[&*lease], work(lease.fence())).await.map(Some)
         }
     }
 }

@@ -6,7 +6,9 @@ use futures_util::{
     stream::FuturesUnordered,
 };
 
-use crate::{Fence, Lease, LockError, Locker, Result, backend::check_name, renew::until_lost};
+use crate::{
+    Fence, Lease, Leases, LockError, Locker, Result, backend::check_name, renew::until_lost,
+};
 
 /// Leases on several names, from [`acquire_all`](crate::LockerExt::acquire_all). Dropping the set
 /// releases them all. Its futures are as cancel safe as those of a [`Lease`].
@@ -132,6 +134,12 @@ impl LeaseSet {
             Some(loss) => loss,
             None => pending().await,
         }
+    }
+}
+
+impl Leases for LeaseSet {
+    fn leases(&self) -> impl Iterator<Item = &dyn Lease> + Send {
+        self.iter()
     }
 }
 

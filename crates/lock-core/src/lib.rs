@@ -15,8 +15,11 @@ mod fence;
 mod fenced;
 mod keep_alive;
 mod lease_set;
+mod leases;
 mod renew;
+mod run;
 mod tenure;
+mod together;
 
 pub use cause::Cause;
 pub use contract::{Deadliner, Lease, Locker, MAX_NAME_BYTES};
@@ -26,3 +29,4 @@ pub use fence::{Fence, InvalidFence};
 pub use fenced::Fenced;
 pub use keep_alive::KeepAlive;
 pub use lease_set::LeaseSet;
+pub use leases::Leases;

@@ -2,7 +2,7 @@ use std::{panic::catch_unwind, thread};
 
 use lock_core::{Fence, Fenced, LockError};
 
-use crate::fence;
+use crate::{code, fence};
 
 #[test]
 fn a_fence_survives_every_conversion() {
@@ -52,6 +52,39 @@ fn a_resource_refuses_only_lower_fences() {
 }
 
 #[test]
+fn a_later_read_refuses_an_earlier_write() {
+    let balance = Fenced::new(100);
+    let stale = balance.read(fence(1), |balance| *balance).unwrap();
+    let seen = balance.read(fence(2), |balance| *balance).unwrap();
+    let late = balance.write(fence(1), |balance| *balance = stale - 30);
+    assert_eq!(code(late), "LOCK_STALE_FENCE");
+    balance
+        .write(fence(2), |balance| *balance = seen - 50)
+        .unwrap();
+    assert_eq!(balance.into_inner(), 50);
+}
+
+#[test]
+fn only_a_later_write_refuses_a_read() {
+    let value = Fenced::new(0);
+    for reader in [5, 3, 4] {
+        value.read(fence(reader), |_| ()).unwrap();
+    }
+    assert_eq!(value.highest(), Some(fence(5)));
+    assert_eq!(code(value.write(fence(4), |_| ())), "LOCK_STALE_FENCE");
+    value.write(fence(5), |_| ()).unwrap();
+    let late = value.read(fence(4), |_| panic!("a stale read ran"));
+    assert_eq!(code(late), "LOCK_STALE_FENCE");
+    value.read(fence(5), |_| ()).unwrap();
+}
+
+#[test]
+fn a_peek_leaves_no_mark() {
+    let value = Fenced::new(7);
+    assert_eq!((value.peek(|value| *value), value.highest()), (7, None));
+}
+
+#[test]
 fn racing_writes_land_in_fence_order() {
     let rows = Fenced::new(Vec::new());
     thread::scope(|scope| {
@@ -63,7 +96,7 @@ fn racing_writes_land_in_fence_order() {
             });
         }
     });
-    assert!(rows.read(|rows| rows.is_sorted() && rows.ends_with(&[5_000])));
+    assert!(rows.peek(|rows| rows.is_sorted() && rows.ends_with(&[5_000])));
 }
 
 #[test]

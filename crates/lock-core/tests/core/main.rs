@@ -5,6 +5,7 @@ mod fences;
 mod keep_alive;
 mod lease_set;
 mod mock;
+mod run;
 mod with_lock;
 
 use std::{fmt::Debug, time::Duration};

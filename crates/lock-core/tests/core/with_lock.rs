@@ -163,7 +163,7 @@ async fn every_helper_runs_in_a_spawned_task_through_dyn() {
         };
         locker.with_lock("a", add).await?;
         locker.try_with_lock("a", add).await?;
-        Ok::<_, LockError>(rows.read(|rows| *rows))
+        Ok::<_, LockError>(rows.peek(|rows| *rows))
     });
     assert_eq!(task.await.unwrap().unwrap(), 2);
 }

@@ -52,7 +52,7 @@ pub(crate) fn check(history: &History) -> Report {
                 .filter(|next| next.granted < hold.granted)
                 .or(Some(hold));
         }
-        if !history.resources[name].read(|writes| writes.is_sorted()) {
+        if !history.resources[name].peek(|writes| writes.is_sorted()) {
             report.add("the resource took a write out of order", name);
         }
     }
