@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use sqlx::{AssertSqlSafe, Connection, MySqlConnection, PgConnection, raw_sql};
 use tokio::process::Command;
 
-use crate::{Kind, Proxy, server::shared_port};
+use crate::{Kind, Proxy, Server, server::shared_port};
 
 /// The address of a database, which lasts as long as its server.
 #[derive(Clone, Debug)]
@@ -48,6 +48,11 @@ impl Database {
         &self.name
     }
 
+    /// The loopback port at which it is reached.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
     /// The URL for the superuser, who needs no password.
     pub fn url(&self) -> String {
         self.url_as(match self.kind {
@@ -80,7 +85,16 @@ impl Database {
         (proxy, through)
     }
 
-    /// The same database through PgBouncer. It must be on the shared PostgreSQL server.
+    /// A new PgBouncer in transaction mode, and the same PostgreSQL database through it. Each of
+    /// `settings` is `name=value`. Every client of it is the superuser.
+    pub async fn pooled(&self, settings: &[&str]) -> (Server, Self) {
+        assert_eq!(self.kind, Kind::Postgres);
+        let pooler = Server::pgbouncer(self.port, settings).await;
+        let through = self.at_port(pooler.port());
+        (pooler, through)
+    }
+
+    /// The same database through the shared PgBouncer. It must be on the shared PostgreSQL server.
     pub fn through_pgbouncer(&self, mode: PoolMode) -> Self {
         assert_eq!(self.port, shared_port(Kind::Postgres.name()));
         self.at_port(shared_port(&format!("pgbouncer_{mode:?}")))

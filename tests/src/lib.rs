@@ -3,6 +3,8 @@
 //! - [`Kind::database`]: an empty database on a server that `tests/with-servers` shares out.
 //! - [`Server`]: a private server, which a test may crash.
 //! - [`Proxy`]: a network that a test may silence or cut.
+//! - [`Delay`]: a network with a round trip of a given length.
+//! - [`Network`]: a network namespace, in which a host can vanish.
 //! - [`child::Child`]: a worker process, which a test may stop or kill.
 //!
 //! Everything here panics where it cannot do as asked, which fails the test that called it.
@@ -11,11 +13,15 @@ use std::time::Duration;
 
 pub mod child;
 mod database;
+mod delay;
+mod network;
 mod proxy;
 mod server;
 pub mod sql;
 
 pub use database::{Database, PoolMode};
+pub use delay::Delay;
+pub use network::Network;
 pub use proxy::Proxy;
 pub use server::{Kind, Server};
 

@@ -76,10 +76,29 @@ impl Server {
         Self::run(kind, kind.name(), settings).await
     }
 
-    /// Starts a streaming standby of this PostgreSQL server. `SELECT pg_promote()` promotes it.
+    /// Starts PostgreSQL 18, whichever version the other tests use.
+    pub async fn postgres18(settings: &[&str]) -> Self {
+        Self::run(Kind::Postgres, "postgres18", settings).await
+    }
+
+    /// Starts a Galera cluster of two MariaDB nodes, both writable.
+    pub async fn galera() -> [Self; 2] {
+        let first = Self::run(Kind::MariaDb, "galera", &[]).await;
+        let second = Self::run(Kind::MariaDb, &format!("galera:{}", first.port), &[]).await;
+        [first, second]
+    }
+
+    /// Starts a streaming standby of a PostgreSQL server from [`start`](Self::start).
+    /// `SELECT pg_promote()` promotes it.
     pub async fn standby(&self, settings: &[&str]) -> Self {
         assert_eq!(self.kind, Kind::Postgres);
         Self::run(self.kind, &format!("postgres:{}", self.port), settings).await
+    }
+
+    pub(crate) async fn pgbouncer(upstream: u16, settings: &[&str]) -> Self {
+        let defaults = ["pool_mode=transaction", "default_pool_size=50"];
+        let settings = [&defaults, settings].concat();
+        Self::run(Kind::Postgres, &format!("pgbouncer:{upstream}"), &settings).await
     }
 
     async fn run(kind: Kind, what: &str, settings: &[&str]) -> Self {

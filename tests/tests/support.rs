@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lock_tests::{Database, Kind, PoolMode, Proxy, Server, child::Child};
+use lock_tests::{Database, Delay, Kind, Network, PoolMode, Proxy, Server, child::Child};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
@@ -125,4 +125,75 @@ async fn pgbouncer_reaches_a_new_database() {
         .await;
         assert_eq!(name.unwrap(), database.name());
     }
+}
+
+#[tokio::test]
+#[ignore = "needs PgBouncer"]
+async fn a_private_pgbouncer_lends_one_backend_to_one_client_after_another() {
+    let database = Kind::Postgres.database().await;
+    let (_pooler, through) = database.pooled(&["default_pool_size=1"]).await;
+    let mut connected = Child::spawn(&mut through.client());
+    let backend = "SELECT pg_backend_pid();";
+    let first = connected.ask(backend).await;
+    assert_eq!(first_row(&through, backend).await, Some(first));
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL 18"]
+async fn postgres18_is_that_version() {
+    let server = Server::postgres18(&[]).await;
+    let version = first_row(&server.database().await, "SHOW server_version").await;
+    assert!(version.unwrap().starts_with("18."));
+}
+
+#[tokio::test]
+#[ignore = "needs Galera"]
+async fn galera_nodes_share_their_rows_and_not_their_named_locks() {
+    let [first, second] = Server::galera().await;
+    let here = first.database().await;
+    here.execute("CREATE TABLE kept (n INT PRIMARY KEY); INSERT INTO kept VALUES (7)")
+        .await;
+    let mut holder = Child::spawn(here.client().arg("--unbuffered"));
+    assert_eq!(holder.ask("SELECT GET_LOCK('name', 0);").await, "1");
+    let there = here.at_port(second.port());
+    let both = first_row(&there, "SELECT n, GET_LOCK('name', 0) FROM kept").await;
+    assert_eq!(both.unwrap(), "7\t1");
+}
+
+#[tokio::test]
+async fn a_delay_holds_data_back_and_passes_a_close_on() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let delay = Delay::start(listener.local_addr().unwrap().port(), A_WHILE / 5);
+    let mut client = TcpStream::connect(("127.0.0.1", delay.port()))
+        .await
+        .unwrap();
+    let (mut server, _) = listener.accept().await.unwrap();
+    let start = std::time::Instant::now();
+    for _ in 0..10 {
+        pass(&mut client, &mut server).await;
+        pass(&mut server, &mut client).await;
+    }
+    // A loaded machine can spoil the calibration, but not by this much.
+    assert!(start.elapsed() > A_WHILE / 5);
+    drop(client);
+    assert!(server.read_u8().await.is_err());
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_vanished_host_answers_nothing_as_root() {
+    let Some(network) = Network::isolate().await else {
+        return;
+    };
+    let listener = TcpListener::bind((Network::FAR, 0)).await.unwrap();
+    let mut client = TcpStream::connect(listener.local_addr().unwrap())
+        .await
+        .unwrap();
+    let (mut server, _) = listener.accept().await.unwrap();
+    pass(&mut client, &mut server).await;
+    network.vanish().await;
+    drop(client);
+    assert!(timeout(A_WHILE, server.read_u8()).await.is_err());
+    let (_proxy, mut client, mut server) = proxied().await;
+    pass(&mut client, &mut server).await;
 }
