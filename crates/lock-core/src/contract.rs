@@ -1,4 +1,4 @@
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
@@ -25,13 +25,15 @@ pub trait Locker: Send + Sync {
     /// # Errors
     ///
     /// [`LockError::NameRejected`], or [`LockError::BackendFailed`] if the backend cannot answer.
+    /// [`LockError::AtCapacity`] if the locker limits how many locks it holds, and no room comes.
     async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>>;
 
     /// Takes `name` if nobody holds it and no other call on this locker is after it, else gives `None`.
     ///
     /// # Errors
     ///
-    /// As [`acquire`](Self::acquire). A backend that cannot answer never gives `None`.
+    /// As [`acquire`](Self::acquire). A backend that cannot answer never gives `None`. A locker
+    /// that is full gives [`LockError::AtCapacity`] at once, whether or not the name is free.
     async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>>;
 }
 
@@ -83,6 +85,12 @@ pub trait Deadliner: Send + Sync {
     fn deadline(&self) -> Instant;
 }
 
+impl fmt::Debug for dyn Locker + '_ {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Locker").finish_non_exhaustive()
+    }
+}
+
 impl fmt::Debug for dyn Lease + '_ {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Lease")
@@ -118,3 +126,26 @@ impl Lease for Box<dyn Lease + '_> {
         (**self).lost()
     }
 }
+
+// Only for `dyn`: on an `Arc` of a known locker, these would hide its own unboxed methods.
+macro_rules! forward_locker {
+    ($($pointer:ident),+) => {$(
+        impl Locker for $pointer<dyn Locker + '_> {
+            fn acquire<'a: 'f, 'n: 'f, 'f>(
+                &'a self,
+                name: &'n str,
+            ) -> BoxFuture<'f, Result<Box<dyn Lease>>> {
+                (**self).acquire(name)
+            }
+
+            fn try_acquire<'a: 'f, 'n: 'f, 'f>(
+                &'a self,
+                name: &'n str,
+            ) -> BoxFuture<'f, Result<Option<Box<dyn Lease>>>> {
+                (**self).try_acquire(name)
+            }
+        }
+    )+};
+}
+
+forward_locker!(Arc, Box);

@@ -39,12 +39,14 @@ pub trait LockerExt: Locker {
 
     /// Takes all of `names`, or none. They are sorted and deduplicated, so that two such calls
     /// cannot deadlock, and free ones are taken in batches. Earlier leases are renewed while later
-    /// ones are awaited, and each lease comes back with a full lifetime.
+    /// ones are awaited, and each lease comes back with a full lifetime. On a locker that is full,
+    /// the set lets go of what it has and waits its turn for room.
     ///
     /// # Errors
     ///
     /// [`LockError::NotHeld`] if an earlier lease is lost meanwhile, or those of
-    /// [`Locker::acquire`]. A bad name is refused before any lock is taken.
+    /// [`Locker::acquire`]. A bad name is refused before any lock is taken. More names than the
+    /// locker can hold give [`LockError::AtCapacity`], without a wait for room.
     fn acquire_all(
         &self,
         names: impl IntoIterator<Item: AsRef<str> + Send + Sync>,
@@ -55,7 +57,27 @@ pub trait LockerExt: Locker {
     /// Waits for `name`, runs `work` with the fence, and releases on every path.
     ///
     /// The lease is renewed whenever the work awaits, and the work is dropped the moment the lease
-    /// is lost. `Ok` means that the lock was held throughout.
+    /// is lost. `Ok` means that the lock was held throughout. This is [`Locker::acquire`] and then
+    /// [`Leases::run`](crate::Leases::run).
+    ///
+    /// ```
+    /// # use lock_core::{Fenced, LockError, LockerExt};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), LockError> {
+    /// # let locks = lock_local::LocalLocker::new(std::time::Duration::from_secs(30))?;
+    /// let stock = Fenced::new(5);
+    /// let left = locks.with_lock("stock", async |fence| {
+    ///     let left = stock.read(fence, |stock| *stock)? - 1;
+    ///     stock.write(fence, |stock| *stock = left)?;
+    ///     Ok::<_, LockError>(left)
+    /// }).await?;
+    /// assert_eq!(left, 4);
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// Work that uses `?` must name its error type, as `Ok::<_, LockError>` does here. Without that
+    /// the compiler says "type annotations needed" (E0282 or E0283).
     ///
     /// # Errors
     ///

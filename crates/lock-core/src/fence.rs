@@ -2,9 +2,10 @@ use std::{fmt, num::NonZeroU64, str::FromStr, time::SystemTime};
 
 /// A fencing token: a number from 1 to `i64::MAX` that rises with every grant of a name.
 ///
-/// Send it with each write, and have the resource refuse one that is lower than the highest it has
-/// seen. Fences are not dense. Backends start them at the wall clock in microseconds, so they keep
-/// rising across restarts and across backends, fit `BIGINT` and stay exact as JSON numbers.
+/// Send it with each read and each write, and have the resource refuse a write whose fence is lower
+/// than the highest it has seen. Fences are not dense. Backends start them at the wall clock in
+/// microseconds, so they keep rising across restarts and across backends, fit `BIGINT` and stay
+/// exact as JSON numbers.
 ///
 /// ```
 /// use lock_core::Fence;

@@ -7,10 +7,15 @@ use std::{
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use tokio::{runtime::Handle, task::AbortHandle};
+use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Deadliner, Fence, Lease, LockError, Result, backend::HELPERS, renew::until_lost};
+use crate::{
+    Deadliner, Fence, Lease, LockError, Result,
+    backend::HELPERS,
+    launch::{Job, launch},
+    renew::until_lost,
+};
 
 /// A [`Lease`] that renews itself in a background task. Dropping it stops the task and releases
 /// the lock, at once.
@@ -107,45 +112,62 @@ impl<L: Lease> fmt::Debug for KeepAlive<L> {
 
 /// A task whose future can be taken back.
 ///
-/// Aborting alone would leave the future, and with it the lock, alive until the runtime next runs.
+/// Ending the task alone would leave the future, and so the lock, alive until the runtime next runs.
 struct Renewer {
-    renewal: Arc<Mutex<Option<BoxFuture<'static, ()>>>>,
-    task: Option<AbortHandle>,
+    renewal: Renewal,
     ended: CancellationToken,
+}
+
+type Renewal = Arc<Mutex<Option<BoxFuture<'static, ()>>>>;
+
+/// The task's end of a [`Renewer`]. Dropping it, as a runtime that shuts down does, is the end.
+struct RenewalJob {
+    renewal: Renewal,
+    ended: CancellationToken,
+}
+
+impl Drop for RenewalJob {
+    fn drop(&mut self) {
+        self.ended.cancel();
+    }
+}
+
+impl Job for RenewalJob {
+    fn is_wanted(&self) -> bool {
+        !self.ended.is_cancelled()
+    }
+
+    fn spawn(self: Box<Self>) {
+        tokio::spawn(async move {
+            let renewal = poll_fn(|cx| {
+                match &mut *self.renewal.lock().unwrap_or_else(PoisonError::into_inner) {
+                    Some(renewal) => renewal.as_mut().poll(cx),
+                    None => Poll::Ready(()),
+                }
+            });
+            self.ended.run_until_cancelled(renewal).await;
+        });
+    }
 }
 
 impl Renewer {
     fn spawn(renewal: BoxFuture<'static, ()>) -> Self {
         let renewal = Arc::new(Mutex::new(Some(renewal)));
         let ended = CancellationToken::new();
-        let (shared, cancel_on_drop) = (Arc::clone(&renewal), ended.clone().drop_guard());
-        let task = async move {
-            let _cancel_on_drop = cancel_on_drop;
-            poll_fn(
-                |cx| match &mut *shared.lock().unwrap_or_else(PoisonError::into_inner) {
-                    Some(renewal) => renewal.as_mut().poll(cx),
-                    None => Poll::Ready(()),
-                },
-            )
-            .await;
+        let job = RenewalJob {
+            renewal: Arc::clone(&renewal),
+            ended: ended.clone(),
         };
-        let task = Handle::try_current()
-            .map(|runtime| runtime.spawn(task).abort_handle())
-            .map_err(|cause| HELPERS.failed(&LockError::backend_failed("renewal", None, cause)))
-            .ok();
-        Self {
-            renewal,
-            task,
-            ended,
+        match Handle::try_current() {
+            Ok(runtime) => launch(&runtime, Box::new(job)),
+            Err(cause) => HELPERS.failed(&LockError::backend_failed("renewal", None, cause)),
         }
+        Self { renewal, ended }
     }
 
     fn stop(&self) {
         self.ended.cancel();
         *self.renewal.lock().unwrap_or_else(PoisonError::into_inner) = None;
-        if let Some(task) = &self.task {
-            task.abort();
-        }
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A [`Locker`] grants exclusive [`Lease`]s on names. Each lease carries a [`Fence`] that is higher
 //! than that of every earlier lease on its name, so that a resource such as [`Fenced`] can refuse
-//! the late writes of a holder that stalled. [`LockerExt`] and [`KeepAlive`] work on any backend.
+//! a holder that stalled. [`LockerExt`], [`Leases`] and [`KeepAlive`] work on any backend.
 
 #![forbid(unsafe_code)]
 
@@ -13,7 +13,9 @@ mod error;
 mod ext;
 mod fence;
 mod fenced;
+mod gather;
 mod keep_alive;
+mod launch;
 mod lease_set;
 mod leases;
 mod renew;

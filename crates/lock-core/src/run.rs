@@ -66,7 +66,7 @@ pub async fn while_held<T>(lease: &dyn Lease, work: impl Future<Output = T>) -> 
 
 async fn while_all_held<T>(leases: &[&dyn Lease], work: impl Future<Output = T>) -> Result<T> {
     let mut work = pin!(work);
-    let mut renewals = Together::new();
+    let mut renewals = Together::default();
     for lease in leases {
         renewals.push(until_lost(*lease));
     }

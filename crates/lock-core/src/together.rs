@@ -15,8 +15,8 @@ use crate::Result;
 pub(crate) struct Together<F>(FuturesUnordered<Unconstrained<F>>);
 
 impl<F: Future> Together<F> {
-    pub(crate) fn new() -> Self {
-        Self(FuturesUnordered::new())
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
     }
 
     pub(crate) fn push(&mut self, future: F) {
@@ -35,6 +35,12 @@ impl<F: Future> Together<F> {
             Some(output) => output,
             None => pending().await,
         }
+    }
+}
+
+impl<F> Default for Together<F> {
+    fn default() -> Self {
+        Self(FuturesUnordered::new())
     }
 }
 

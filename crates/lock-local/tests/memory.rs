@@ -8,6 +8,7 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::poll_immediate};
+use lock_core::KeepAlive;
 use lock_local::LocalLocker;
 use tokio::{runtime::Builder, time::sleep};
 
@@ -136,6 +137,30 @@ async fn waiters_that_give_up_leave_nothing() {
         let name = name(index);
         let _holder = locker.acquire(&name).await.unwrap();
         assert!(poll_immediate(locker.acquire(&name)).await.is_none());
+    }
+    assert_given_back(before);
+}
+
+#[tokio::test]
+async fn keep_alives_that_come_and_go_leave_nothing_behind() {
+    let locker = LocalLocker::new(TTL).unwrap();
+    let _lasting = KeepAlive::start(locker.acquire("lasting").await.unwrap());
+    let before = BYTES.get();
+    for at_once in [1, 20] {
+        for _ in 0..20_000 / at_once {
+            let mut kept = Vec::new();
+            for index in 0..at_once {
+                kept.push(KeepAlive::start(
+                    locker.acquire(&name(index)).await.unwrap(),
+                ));
+            }
+        }
+        assert_given_back(before);
+    }
+    // The same where the runtime never gets to run a task.
+    for _ in 0..20_000 {
+        let lease = locker.try_acquire("a").await.unwrap().unwrap();
+        drop(KeepAlive::start(lease));
     }
     assert_given_back(before);
 }

@@ -72,6 +72,8 @@ macro_rules! suite {
             a_cancelled_acquire_all_holds_nothing
             with_lock_holds_the_name_while_it_works
             with_lock_frees_on_error_panic_and_abort
+            run_holds_a_lease_or_a_set_and_then_frees_it
+            run_does_not_start_on_a_released_lease
             keep_alive_hands_the_lease_back_held
         );
     };
@@ -83,6 +85,7 @@ macro_rules! suite {
             a_long_wait_ends_with_a_full_lifetime
             an_unpolled_grant_lapses_and_queues_again
             with_lock_renews_while_it_works
+            run_renews_a_set_while_it_works
             acquire_all_renews_while_it_waits
         );
     };
@@ -93,6 +96,7 @@ macro_rules! suite {
             a_lost_lease_cannot_disturb_the_next
             the_locker_grants_a_lost_name_again
             with_lock_drops_the_work_on_a_loss
+            run_ends_with_the_loss_of_any_name
             keep_alive_cancels_its_token_on_a_loss
             a_set_is_lost_with_any_of_its_names
         );

@@ -77,3 +77,21 @@ fn the_token_is_cancelled_when_no_runtime_can_renew() {
     drop(kept);
     assert!(is_free(&locker, "a").now_or_never().unwrap());
 }
+
+#[test]
+fn each_is_renewed_by_the_runtime_that_started_it() {
+    let mut builder = Builder::new_current_thread();
+    let builder = builder.enable_time().start_paused(true);
+    let [first, second] = [(); 2].map(|()| builder.build().unwrap());
+    let start = async || KeepAlive::start(locker().acquire("a").await.unwrap());
+    let orphan = first.block_on(start());
+    let kept = [(); 9].map(|()| second.block_on(start()));
+    drop(first);
+    assert!(orphan.token().is_cancelled());
+    second.block_on(async {
+        sleep(TTL * 3).await;
+        for kept in kept {
+            kept.release().await.unwrap();
+        }
+    });
+}

@@ -3,7 +3,9 @@
 mod errors;
 mod fences;
 mod keep_alive;
+mod large_sets;
 mod lease_set;
+mod limited;
 mod mock;
 mod run;
 mod with_lock;

@@ -167,3 +167,22 @@ async fn every_helper_runs_in_a_spawned_task_through_dyn() {
     });
     assert_eq!(task.await.unwrap().unwrap(), 2);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pointer_to_any_locker_is_a_locker() {
+    #[derive(Debug)]
+    struct State(Arc<dyn Locker>, Box<dyn Locker>);
+
+    async fn both_ways(locker: impl Locker) -> Result<Option<u8>> {
+        drop(locker.acquire_all(["a", "b"]).await?);
+        locker.try_with_lock("a", |_| async { Ok(7) }).await
+    }
+
+    let state = State(Arc::new(locker()), Box::new(locker()));
+    assert_eq!(format!("{state:?}"), "State(Locker { .. }, Locker { .. })");
+    let task = tokio::spawn(async { (both_ways(state.0).await, both_ways(state.1).await) });
+    assert!(matches!(task.await, Ok((Ok(Some(7)), Ok(Some(7))))));
+
+    // A known locker keeps its own methods.
+    let _: lock_local::LocalLease = Arc::new(locker()).acquire("a").await.unwrap();
+}

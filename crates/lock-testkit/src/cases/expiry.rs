@@ -1,7 +1,7 @@
 //! Leases that end at their deadline.
 
 use futures_util::future::poll_immediate;
-use lock_core::{KeepAlive, Lease, LockError, LockerExt, Loss};
+use lock_core::{KeepAlive, Lease, Leases, LockError, LockerExt, Loss};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::{
@@ -88,6 +88,19 @@ pub async fn with_lock_renews_while_it_works<F: Expires>(kit: &Kit<F>) {
     let work = kit.locker.with_lock(&kit.name, |_| async {
         sleep(F::TTL * 3).await;
         kit.assert_held(&kit.name).await;
+        Ok::<_, LockError>(())
+    });
+    work.await.unwrap();
+}
+
+pub async fn run_renews_a_set_while_it_works<F: Expires>(kit: &Kit<F>) {
+    let names = ["a", "b"].map(|name| kit.named(name));
+    let set = kit.locker.acquire_all(&names).await.unwrap();
+    let work = set.run(async {
+        sleep(F::TTL * 3).await;
+        for name in &names {
+            kit.assert_held(name).await;
+        }
         Ok::<_, LockError>(())
     });
     work.await.unwrap();

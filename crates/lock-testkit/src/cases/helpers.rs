@@ -2,7 +2,7 @@
 
 use std::{future::pending, panic::resume_unwind, sync::Arc, time::Duration};
 
-use lock_core::{KeepAlive, Lease, LockError, LockerExt, Result};
+use lock_core::{KeepAlive, Lease, Leases, LockError, LockerExt, Result};
 use tokio::{
     sync::oneshot,
     task::{JoinSet, yield_now},
@@ -116,6 +116,31 @@ pub async fn with_lock_frees_on_error_panic_and_abort(kit: &Kit<impl Fixture>) {
         }
         kit.assert_freed(&kit.name).await;
     }
+}
+
+pub async fn run_holds_a_lease_or_a_set_and_then_frees_it(kit: &Kit<impl Fixture>) {
+    let names = ["a", "b"].map(|name| kit.named(name));
+    let lease = kit.hold().await;
+    let set = kit.locker.acquire_all(&names).await.unwrap();
+    let all = [&kit.name, &names[0], &names[1]];
+    let work = async {
+        for name in all {
+            kit.assert_held(name).await;
+        }
+        Ok::<_, LockError>(7)
+    };
+    assert_eq!(soon("run", lease.run(set.run(work))).await.unwrap(), 7);
+    for name in all {
+        let next = kit.rival.try_acquire(name).await.unwrap();
+        next.expect("run has released").release().await.unwrap();
+    }
+}
+
+pub async fn run_does_not_start_on_a_released_lease(kit: &Kit<impl Fixture>) {
+    let lease = kit.hold().await;
+    lease.release().await.unwrap();
+    let outcome = lease.run(async { panic!("the work started") });
+    assert_code::<()>(soon("run", outcome).await, "LOCK_NOT_HELD");
 }
 
 pub async fn keep_alive_hands_the_lease_back_held(kit: &Kit<impl Fixture>) {

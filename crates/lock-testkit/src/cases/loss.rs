@@ -2,7 +2,7 @@
 
 use std::future::pending;
 
-use lock_core::{KeepAlive, LockerExt, Loss, Result};
+use lock_core::{KeepAlive, Leases, LockerExt, Loss, Result};
 use tokio::sync::oneshot;
 
 use crate::{
@@ -62,6 +62,25 @@ pub async fn with_lock_drops_the_work_on_a_loss(kit: &Kit<impl Loses>) {
         kit.fixture.lose(&kit.name).await;
     });
     assert_code(outcome, "LOCK_NOT_HELD");
+}
+
+pub async fn run_ends_with_the_loss_of_any_name(kit: &Kit<impl Loses>) {
+    let [a, b] = ["a", "b"].map(|name| kit.named(name));
+    let set = kit.locker.acquire_all([&a, &b]).await.unwrap();
+    let (started, has_started) = oneshot::channel();
+    let work = set.run(async {
+        started.send(()).unwrap();
+        pending::<Result<()>>().await
+    });
+    let (outcome, ()) = tokio::join!(soon("run", work), async {
+        has_started.await.unwrap();
+        kit.fixture.lose(&b).await;
+    });
+    assert_code(outcome, "LOCK_NOT_HELD");
+    kit.assert_freed(&a).await;
+
+    let again = set.run(async { panic!("the work started") });
+    assert_code::<()>(soon("run", again).await, "LOCK_NOT_HELD");
 }
 
 pub async fn keep_alive_cancels_its_token_on_a_loss(kit: &Kit<impl Loses>) {
