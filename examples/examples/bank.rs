@@ -1,4 +1,4 @@
-//! A bank whose withdrawals are serialised by account.
+//! A bank whose handlers read, decide and write under a lock, and are fenced in case they lose it.
 //!
 //! ```sh
 //! cargo run --example bank --features web
@@ -22,6 +22,7 @@ use axum::{
     Router,
     extract::{Path, State},
     http::StatusCode,
+    response::{IntoResponse, Response},
     routing::{get, post},
 };
 use fenced_lock::{
@@ -45,10 +46,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     //   let locker = fenced_lock::sql::PgLocker::connect(sqlx::PgPool::connect("postgres://…").await?).await?;
     let locker = LocalLocker::new(Duration::from_secs(30))?;
 
-    let bank = Bank {
-        locker: Arc::new(locker),
-        accounts: Arc::default(),
-    };
+    let bank = Bank::new(locker);
     let handlers = TaskTracker::new();
     let by_account = LockLayer::new(
         Arc::clone(&bank.locker),
@@ -79,10 +77,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     Ok(())
 }
 
-type Reply = Result<String, (StatusCode, &'static str)>;
-
 async fn balance(State(bank): State<Bank>, Path(id): Path<u64>) -> String {
-    format!("account {id} has {}\n", bank.read(id).await)
+    let balance = bank.account(id).peek(|balance| *balance);
+    format!("account {id} has {balance}\n")
 }
 
 /// With the layer: by the time this runs, the account is locked.
@@ -90,76 +87,130 @@ async fn withdraw(
     lock: Locked,
     State(bank): State<Bank>,
     Path((id, amount)): Path<(u64, u64)>,
-) -> Reply {
-    let left = bank.read(id).await.checked_sub(amount).ok_or(NO_FUNDS)?;
-    bank.write(&[(id, lock.fence(), left)])?;
-    Ok(format!(
-        "account {id} has {left} (fence {})\n",
-        lock.fence()
-    ))
+) -> Result<String, Refusal> {
+    let (account, fence) = (bank.account(id), lock.fence());
+    let seen = account.read(fence, |balance| *balance)?;
+    let left = approve(seen, amount).await?;
+    account.write(fence, |balance| *balance = left)?;
+    Ok(format!("account {id} has {left} (fence {fence})\n"))
 }
 
 /// The plain way: the handler awaits the locker itself, here for two names.
 async fn transfer(
     State(bank): State<Bank>,
     Path((from, to, amount)): Path<(u64, u64, u64)>,
-) -> Reply {
+) -> Result<String, Refusal> {
     if from == to {
-        return Err((StatusCode::BAD_REQUEST, "a transfer needs two accounts\n"));
+        return Err(Refusal::SameAccount);
     }
-    let locks = timeout(
-        WAIT,
-        bank.locker.acquire_all([lock_name(from), lock_name(to)]),
-    )
-    .await
-    .map_err(|_| (StatusCode::CONFLICT, "an account is busy\n"))?
-    .map_err(|_| (StatusCode::SERVICE_UNAVAILABLE, "no locks are to be had\n"))?;
-    let fence = |id| locks.fence(&lock_name(id)).expect("both are in the set");
+    let both = bank.locker.acquire_all([lock_name(from), lock_name(to)]);
+    let both = timeout(WAIT, both).await.map_err(|_| Refusal::Busy)??;
+    let fence = |id| both.fence(&lock_name(id)).expect("both are in the set");
 
-    let left = bank.read(from).await.checked_sub(amount).ok_or(NO_FUNDS)?;
-    let gained = bank.read(to).await + amount;
-    bank.write(&[(from, fence(from), left), (to, fence(to), gained)])?;
-    locks.release().await.map_err(|_| LOST)?;
-    Ok(format!(
-        "account {from} has {left}, account {to} has {gained}\n"
-    ))
+    both.run(async {
+        let read = |id| bank.account(id).read(fence(id), |balance| *balance);
+        let left = approve(read(from)?, amount).await?;
+        let gained = read(to)? + amount;
+
+        // Both balances change in the inner write, so a refusal of either changes neither. The
+        // lower account is always the outer one, so that two transfers cannot block each other.
+        let mut changes = [(from, left), (to, gained)];
+        changes.sort();
+        let [(low, new_low), (high, new_high)] = changes;
+        let (outer, inner) = (bank.account(low), bank.account(high));
+        outer.write(fence(low), |low| {
+            inner.write(fence(high), |high| (*low, *high) = (new_low, new_high))
+        })??;
+        Ok(format!(
+            "account {from} has {left}, account {to} has {gained}\n"
+        ))
+    })
+    .await
 }
 
-const NO_FUNDS: (StatusCode, &str) = (StatusCode::UNPROCESSABLE_ENTITY, "not enough money\n");
-const LOST: (StatusCode, &str) = (StatusCode::INTERNAL_SERVER_ERROR, "the lock was lost\n");
+/// Gives what would be left. Slow enough that, without locks, requests would overwrite each other.
+async fn approve(balance: u64, amount: u64) -> Result<u64, Refusal> {
+    sleep(Duration::from_millis(20)).await;
+    balance.checked_sub(amount).ok_or(Refusal::NoFunds)
+}
 
 fn lock_name(id: u64) -> String {
     format!("account:{id}")
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 struct Bank {
     locker: Arc<dyn Locker>,
-    /// Stands in for a database: each account's balance, with the fence of its last write.
-    accounts: Arc<Mutex<HashMap<u64, (Fence, u64)>>>,
+    accounts: Arc<Mutex<HashMap<u64, Arc<Fenced<u64>>>>>,
 }
 
 impl Bank {
-    /// Slow enough that, without locks, requests would overwrite each other.
-    async fn read(&self, id: u64) -> u64 {
-        let account = self.accounts.lock().unwrap().get(&id).copied();
-        sleep(Duration::from_millis(20)).await;
-        account.map_or(OPENING_BALANCE, |(_, balance)| balance)
+    fn new(locker: impl Locker + 'static) -> Self {
+        Self {
+            locker: Arc::new(locker),
+            accounts: Arc::default(),
+        }
     }
 
-    /// Writes all of the balances, or none if a later holder has written one of them.
-    fn write(&self, balances: &[(u64, Fence, u64)]) -> Result<(), (StatusCode, &'static str)> {
+    /// Opens the account at its first use.
+    fn account(&self, id: u64) -> Arc<Fenced<u64>> {
         let mut accounts = self.accounts.lock().unwrap();
-        for (id, fence, _) in balances {
-            if accounts.get(id).is_some_and(|(highest, _)| highest > fence) {
-                return Err(LOST);
+        let open = || Arc::new(Fenced::new(OPENING_BALANCE));
+        Arc::clone(accounts.entry(id).or_insert_with(open))
+    }
+}
+
+#[derive(Debug)]
+enum Refusal {
+    SameAccount,
+    NoFunds,
+    Busy,
+    Lock(LockError),
+}
+
+impl From<LockError> for Refusal {
+    fn from(error: LockError) -> Self {
+        Self::Lock(error)
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        match self {
+            Self::SameAccount => (StatusCode::BAD_REQUEST, "a transfer needs two accounts\n"),
+            Self::NoFunds => (StatusCode::UNPROCESSABLE_ENTITY, "not enough money\n"),
+            Self::Busy => (StatusCode::CONFLICT, "an account is busy\n"),
+            Self::Lock(LockError::NotHeld { .. } | LockError::StaleFence { .. }) => {
+                (StatusCode::INTERNAL_SERVER_ERROR, "the lock was lost\n")
             }
+            Self::Lock(_) => (StatusCode::SERVICE_UNAVAILABLE, "no locks are to be had\n"),
         }
-        accounts.extend(
-            balances
-                .iter()
-                .map(|&(id, fence, balance)| (id, (fence, balance))),
-        );
-        Ok(())
+        .into_response()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::{task::JoinSet, time::advance};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_total_stays_with_a_ttl_shorter_than_the_handlers() {
+        let ttl = Duration::from_millis(9);
+        let (bank, mut transfers) = (Bank::new(LocalLocker::new(ttl).unwrap()), JoinSet::new());
+        for n in 0..90 {
+            let path = Path((n % 3, (n + 1 + n / 3 % 2) % 3, 1 + n % 7));
+            transfers.spawn(transfer(State(bank.clone()), path));
+        }
+        // Now and then the whole process stalls for longer than a lease lasts.
+        for _ in 0..20 {
+            sleep(Duration::from_millis(47)).await;
+            advance(2 * ttl).await;
+        }
+        let replies = transfers.join_all().await;
+        assert!(replies.iter().any(Result::is_ok) && replies.iter().any(Result::is_err));
+        let balances = (0..3).map(|id| bank.account(id).peek(|balance| *balance));
+        assert_eq!(balances.sum::<u64>(), 3 * OPENING_BALANCE);
     }
 }

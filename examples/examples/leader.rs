@@ -19,7 +19,7 @@ async fn replica(id: u32, locks: impl Locker) -> Result<()> {
                 println!("replica {id} leads with fence {fence}: round {round}");
                 sleep(Duration::from_millis(500)).await;
             }
-            Ok(())
+            Ok::<_, LockError>(())
         });
         match term.await {
             Err(loss @ LockError::NotHeld { .. }) => println!("replica {id} stops work: {loss}"),

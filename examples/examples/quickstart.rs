@@ -1,4 +1,4 @@
-//! Tasks share a name; then a stalled holder is taken over, and the fence refuses its late write.
+//! Tasks share a name; then a holder stalls between its read and its write, which is refused.
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,14 +16,14 @@ async fn main() -> Result<()> {
         let (locks, balance) = (locks.clone(), Arc::clone(&balance));
         tasks.spawn(async move {
             let deposit = locks.with_lock("account:7", async |fence| {
-                let before = balance.peek(|balance| *balance);
+                let before = balance.read(fence, |balance| *balance)?;
                 sleep(Duration::from_millis(10)).await;
                 balance.write(fence, |balance| *balance = before + 100)?;
                 println!(
                     "  task {task} has fence {fence}, and writes {}",
                     before + 100
                 );
-                Ok(())
+                Ok::<_, LockError>(())
             });
             deposit.await
         });
@@ -32,30 +32,28 @@ async fn main() -> Result<()> {
 
     println!("A holder stalls for longer than its lease.");
     let stalled = locks.acquire("account:7").await?;
-    let stale = balance.peek(|balance| *balance);
+    let stale = balance.read(stalled.fence(), |balance| *balance)?;
     println!(
         "  it has fence {}, reads {stale}, and stops",
         stalled.fence()
     );
 
     let next = locks.acquire("account:7").await?;
-    balance.write(next.fence(), |balance| *balance += 50)?;
+    let seen = balance.read(next.fence(), |balance| *balance)?;
     println!(
-        "  at its deadline a waiter takes over with fence {}, and adds 50",
+        "  a waiter takes over with fence {}, and reads {seen}",
         next.fence()
     );
-    next.release().await?;
 
-    println!("The stalled holder wakes up, and would overwrite that.");
+    println!("The stalled holder wakes up before the new one has written.");
     let late = balance.write(stalled.fence(), |balance| *balance = stale + 1);
     println!(
         "  its write is refused: {}",
         late.expect_err("the fence is stale")
     );
-    println!(
-        "  and so is its {}",
-        stalled.release().await.expect_err("the lease is over")
-    );
+    balance.write(next.fence(), |balance| *balance = seen + 50)?;
+    println!("  the new holder adds 50 to what it read, which is still true");
+    next.release().await?;
 
     println!(
         "The balance is {}: nothing was lost.",

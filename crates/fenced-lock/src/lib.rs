@@ -1,5 +1,27 @@
 //! Named, exclusive locks for async Rust: every grant is a lease with a fencing token.
 //!
+//! ```
+//! # #[cfg(feature = "local")]
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), fenced_lock::LockError> {
+//! use fenced_lock::prelude::*;
+//!
+//! let locks = LocalLocker::new(std::time::Duration::from_secs(30))?;
+//! let balance = Fenced::new(100);
+//! locks.with_lock("account:7", async |fence| {
+//!     let seen = balance.read(fence, |balance| *balance)?;
+//!     if seen >= 30 {
+//!         balance.write(fence, |balance| *balance = seen - 30)?;
+//!     }
+//!     Ok::<_, LockError>(())
+//! }).await?;
+//! assert_eq!(balance.into_inner(), 70);
+//! # Ok(())
+//! # }
+//! # #[cfg(not(feature = "local"))]
+//! # fn main() {}
+//! ```
+//!
 //! | Feature | Gives | Reach |
 //! |---|---|---|
 //! | `local` (default) | `LocalLocker` | one process |
@@ -9,8 +31,8 @@
 //! | `serde` | `Serialize` and `Deserialize` for [`Fence`] | |
 //!
 //! Every locker keeps the contract of [`Locker`] and [`Lease`], and has the helpers of
-//! [`LockerExt`]. A lease that can expire excludes others only where the resource checks its
-//! [`Fence`], as [`Fenced`] does.
+//! [`LockerExt`] and [`Leases`]. A lease that can expire excludes others only where the resource
+//! checks its [`Fence`] at every read and write, as [`Fenced`] does.
 
 #![forbid(unsafe_code)]
 

@@ -1,14 +1,6 @@
 //! What clients can do: crowd, hurry, leave and dawdle.
 
-use std::{
-    collections::HashSet,
-    pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
-    time::Duration,
-};
+use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -39,13 +31,12 @@ on_every_backend!(
 );
 
 async fn concurrent_withdrawals_lose_no_update(backend: Backend) {
-    let account = Arc::new((AtomicU64::new(200), Fenced::new(())));
+    let account = Arc::new(Fenced::new(200));
     let withdraw = async move |lock: Locked| {
-        let (balance, fences) = &*account;
-        let left = balance.load(SeqCst) - 1;
+        let left = account.read(lock.fence(), |balance| balance - 1).unwrap();
         tokio::time::sleep(Duration::from_millis(1)).await;
-        fences
-            .write(lock.fence(), |()| balance.store(left, SeqCst))
+        account
+            .write(lock.fence(), |balance| *balance = left)
             .unwrap();
         left.to_string()
     };
