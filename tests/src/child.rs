@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+#[cfg(unix)]
 use rustix::{
     io::retry_on_intr,
     process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid},
@@ -23,7 +24,7 @@ use crate::PATIENCE;
 #[derive(Debug)]
 pub struct Child {
     process: tokio::process::Child,
-    pid: Pid,
+    id: u32,
     input: Option<ChildStdin>,
     output: Lines<BufReader<ChildStdout>>,
 }
@@ -34,9 +35,8 @@ impl Child {
         let command = command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let spawned = command.kill_on_drop(true).spawn();
         let mut process = spawned.unwrap_or_else(|error| panic!("{command:?}: {error}"));
-        let pid = process.id().and_then(|id| Pid::from_raw(id as i32));
         Self {
-            pid: pid.expect("a new process has an id"),
+            id: process.id().expect("a new process has an id"),
             input: process.stdin.take(),
             output: BufReader::new(process.stdout.take().expect("it is piped")).lines(),
             process,
@@ -45,7 +45,7 @@ impl Child {
 
     /// The process id.
     pub fn id(&self) -> u32 {
-        self.pid.as_raw_pid() as u32
+        self.id
     }
 
     /// Writes `line` and a newline to the child's input.
@@ -79,21 +79,9 @@ impl Child {
         self.recv().await
     }
 
-    /// Sends SIGKILL, and waits until the process is gone. What it printed can still be read.
+    /// Kills the process, and waits until it is gone. What it printed can still be read.
     pub async fn kill(&mut self) {
         self.process.kill().await.expect("the child can be killed");
-    }
-
-    /// Sends SIGSTOP, and waits until every thread has stopped.
-    pub fn stop(&self) {
-        self.signal(Signal::STOP);
-        let options = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-        waitid(WaitId::Pid(self.pid), options).expect("the child stops");
-    }
-
-    /// Sends SIGCONT.
-    pub fn resume(&self) {
-        self.signal(Signal::CONT);
     }
 
     /// Closes the child's input, and waits for it to exit.
@@ -102,22 +90,41 @@ impl Child {
         let status = timeout(PATIENCE, self.process.wait()).await;
         status.expect("the child exits").expect("it is our child")
     }
+}
+
+#[cfg(unix)]
+impl Child {
+    /// Sends SIGSTOP, and waits until every thread has stopped.
+    pub fn stop(&self) {
+        self.signal(Signal::STOP);
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        waitid(WaitId::Pid(self.pid()), options).expect("the child stops");
+    }
+
+    /// Sends SIGCONT.
+    pub fn resume(&self) {
+        self.signal(Signal::CONT);
+    }
 
     /// As [`finish`](Self::finish) for a `Drop`, which can neither await nor panic.
     pub(crate) fn finish_blocking(&mut self) {
         self.input = None;
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-        let _ = retry_on_intr(|| waitid(WaitId::Pid(self.pid), options));
+        let _ = retry_on_intr(|| waitid(WaitId::Pid(self.pid()), options));
     }
 
     fn signal(&self, signal: Signal) {
         // Once the child has been reaped, its id may be another process's.
         assert!(self.process.id().is_some(), "the child has exited");
-        kill_process(self.pid, signal).expect("the child takes signals");
+        kill_process(self.pid(), signal).expect("the child takes signals");
+    }
+
+    fn pid(&self) -> Pid {
+        Pid::from_raw(self.id as i32).expect("no process has the id 0")
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, unix))]
 mod tests {
     use super::*;
 

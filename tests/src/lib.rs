@@ -12,17 +12,25 @@
 use std::time::Duration;
 
 pub mod child;
+#[cfg(unix)]
 mod database;
+#[cfg(unix)]
 mod delay;
+#[cfg(unix)]
 mod network;
 mod proxy;
+#[cfg(unix)]
 mod server;
 pub mod sql;
 
+#[cfg(unix)]
 pub use database::{Database, PoolMode};
+#[cfg(unix)]
 pub use delay::Delay;
+#[cfg(unix)]
 pub use network::Network;
 pub use proxy::Proxy;
+#[cfg(unix)]
 pub use server::{Kind, Server};
 
 /// How long to wait for what must happen: long enough for a loaded machine.

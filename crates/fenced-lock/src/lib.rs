@@ -39,7 +39,7 @@
 #[cfg(feature = "axum")]
 pub use lock_axum as axum;
 pub use lock_core::*;
-#[cfg(feature = "file")]
+#[cfg(all(feature = "file", any(unix, windows)))]
 pub use lock_file::{FileLease, FileLocker, FileLockerBuilder};
 #[cfg(feature = "local")]
 pub use lock_local::{LocalLease, LocalLocker};
@@ -49,7 +49,7 @@ pub use lock_sql as sql;
 
 /// The traits, whose methods need them in scope, and the types that most programs name.
 pub mod prelude {
-    #[cfg(feature = "file")]
+    #[cfg(all(feature = "file", any(unix, windows)))]
     pub use crate::FileLocker;
     #[cfg(feature = "local")]
     pub use crate::LocalLocker;

@@ -1,9 +1,9 @@
 use std::{
     io::{self, ErrorKind},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
-use lock_core::Cause;
+use lock_core::{Cause, LockError};
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
@@ -28,12 +28,25 @@ impl Failure {
         Self::new(path, io::Error::new(ErrorKind::InvalidData, why.into()))
     }
 
+    /// The failure that makes [`retry_if_removed`] start again.
+    pub(crate) fn removed(path: impl Into<PathBuf>) -> Self {
+        Self::new(
+            path,
+            io::Error::new(ErrorKind::NotFound, "removed while in use"),
+        )
+    }
+
+    /// Blames `path` instead, where the user would learn nothing from the name of a draft.
+    pub(crate) fn at(self, path: impl Into<PathBuf>) -> Self {
+        Self::new(path, self.source)
+    }
+
     pub(crate) fn kind(&self) -> ErrorKind {
         self.source.kind()
     }
 
     /// Whether somebody has to change the set-up, as opposed to a resource having run out or failed.
-    pub(crate) fn is_misconfiguration(&self) -> bool {
+    fn is_permanent(&self) -> bool {
         matches!(
             self.kind(),
             ErrorKind::AlreadyExists
@@ -41,15 +54,40 @@ impl Failure {
                 | ErrorKind::InvalidFilename
                 | ErrorKind::InvalidInput
                 | ErrorKind::NotADirectory
-                | ErrorKind::NotFound
                 | ErrorKind::PermissionDenied
                 | ErrorKind::ReadOnlyFilesystem
         )
     }
+
+    /// The error of opening a locker on `dir`.
+    pub(crate) fn into_open_error(self, dir: &Path) -> LockError {
+        if !self.is_permanent() && self.kind() != ErrorKind::NotFound {
+            return LockError::backend_failed("open", None, self);
+        }
+        let option = if self.path.ends_with(dir) {
+            "directory"
+        } else {
+            "path"
+        };
+        LockError::misconfigured(option, self.path, self.source)
+    }
 }
 
 impl From<Failure> for Cause {
-    fn from(Failure { path, source }: Failure) -> Self {
-        Self::from(source).context(format_args!("{path:?}"))
+    fn from(failure: Failure) -> Self {
+        let permanent = failure.is_permanent();
+        let cause = Self::from(failure.source).context(format_args!("{:?}", failure.path));
+        if permanent { cause.permanent() } else { cause }
     }
+}
+
+/// Starts `work` again when a file vanishes under it, as clean-ups and wipes make them do.
+pub(crate) fn retry_if_removed<T>(mut work: impl FnMut() -> Result<T>) -> Result<T> {
+    for _ in 0..100 {
+        match work() {
+            Err(failure) if failure.kind() == ErrorKind::NotFound => {}
+            done => return done,
+        }
+    }
+    work()
 }

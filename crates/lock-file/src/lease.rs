@@ -1,18 +1,22 @@
 use std::{
-    fmt, mem,
-    sync::{Arc, Mutex, MutexGuard},
+    fmt,
+    sync::{Mutex, MutexGuard},
     time::Duration,
 };
 
 use async_trait::async_trait;
 use lock_core::{
     Deadliner, Fence, Lease, LockError, Loss, Result,
-    backend::{Events, Stopwatch},
+    backend::{Events, Tenure},
 };
 use lock_local::Turn;
-use tokio::sync::Notify;
+use tokio::time::timeout;
 
-use crate::{EVENTS, locked, sys::Hold};
+use crate::{
+    EVENTS,
+    hold::{Grant, Hold},
+    locked,
+};
 
 /// How often `lost` looks at the lock file.
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
@@ -23,74 +27,50 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 /// drop returns, on any thread.
 #[must_use = "dropping a lease releases its lock"]
 pub struct FileLease {
-    name: Arc<str>,
-    fence: Fence,
-    held: Stopwatch,
-    state: Mutex<State>,
-    ended: Notify,
+    tenure: Tenure,
+    held: Mutex<Option<Held>>,
 }
 
-enum State {
-    // In this order, so that the file is unlocked before the next task has its turn.
-    Held { hold: Hold, _turn: Turn },
-    Ended(Loss),
-}
+/// In this order, so that the file is unlocked before the next task has its turn.
+type Held = (Hold, Turn);
 
 impl FileLease {
-    pub(crate) fn new(hold: Hold, turn: Turn, waited: Duration) -> Self {
-        let lease = Self {
-            name: hold.name(),
-            fence: hold.fence(),
-            held: Stopwatch::start(),
-            state: Mutex::new(State::Held { hold, _turn: turn }),
-            ended: Notify::new(),
-        };
-        EVENTS.granted(&lease.name, lease.fence, waited);
-        lease
+    pub(crate) fn new(Grant { hold, name, fence }: Grant, turn: Turn, waited: Duration) -> Self {
+        Self {
+            held: Mutex::new(Some((hold, turn))),
+            tenure: Tenure::begin(EVENTS, name, fence, waited),
+        }
     }
 
-    /// Gives the state if the lease is still held. Ends the lease if its file has gone.
-    fn confirm(&self, operation: &'static str) -> Result<MutexGuard<'_, State>> {
-        let state = locked(&self.state);
-        let reason = match &*state {
-            State::Ended(reason) => *reason,
-            State::Held { hold, .. } => match hold.in_place() {
-                Ok(true) => return Ok(state),
-                Ok(false) => {
-                    self.end(state, Loss::FileRemoved);
-                    Loss::FileRemoved
-                }
-                Err(failure) => {
-                    return Err(LockError::backend_failed(operation, self.name(), failure));
-                }
-            },
-        };
-        let (name, fence) = (self.name(), self.fence);
-        Err(LockError::not_held(operation, name, fence, reason))
+    /// Ends the lease if its file has gone, and otherwise if asked to `release`.
+    fn update(&self, operation: &'static str, release: bool) -> Result<()> {
+        let held = locked(&self.held);
+        match held.as_ref().map(|(hold, _)| hold.in_place()) {
+            Some(Ok(false)) => self.end(held, Loss::FileRemoved),
+            Some(Ok(true)) if release => self.end(held, Loss::Released),
+            Some(Ok(true)) | None => {}
+            Some(Err(failure)) => {
+                return Err(LockError::backend_failed(operation, self.name(), failure));
+            }
+        }
+        Ok(())
     }
 
-    fn end(&self, mut state: MutexGuard<'_, State>, reason: Loss) {
-        let State::Held { hold, _turn: turn } = mem::replace(&mut *state, State::Ended(reason))
-        else {
-            return;
-        };
-        // Under the mutex, so that a second `release` cannot report a lock free that is not yet.
-        drop(hold);
-        drop(state);
-        drop(turn);
-        self.ended.notify_waiters();
-        EVENTS.ended(&self.name, self.fence, reason, self.held.elapsed());
+    /// Under the mutex, so that no other call finds the lock freed and the tenure not ended.
+    fn end(&self, mut held: MutexGuard<'_, Option<Held>>, reason: Loss) {
+        *held = None;
+        self.tenure.end(reason);
     }
 }
 
 #[async_trait]
 impl Lease for FileLease {
     fn name(&self) -> &str {
-        &self.name
+        self.tenure.name()
     }
 
     fn fence(&self) -> Fence {
-        self.fence
+        self.tenure.fence()
     }
 
     fn deadliner(&self) -> Option<&dyn Deadliner> {
@@ -98,31 +78,23 @@ impl Lease for FileLease {
     }
 
     async fn extend(&self) -> Result<()> {
-        self.confirm("extend").map(drop)
+        self.update("extend", false)?;
+        self.tenure.check("extend")
     }
 
     async fn release(&self) -> Result<()> {
-        match self.confirm("release") {
-            Ok(state) => self.end(state, Loss::Released),
-            Err(LockError::NotHeld {
-                reason: Loss::Released,
-                ..
-            }) => {}
-            Err(error) => return Err(error),
-        }
-        Ok(())
+        self.update("release", true)?;
+        self.tenure.release()
     }
 
     async fn lost(&self) -> LockError {
         loop {
-            // Listen, then check.
-            let ended = self.ended.notified();
-            match self.confirm("hold").map(drop) {
-                Ok(()) => {}
-                Err(lost @ LockError::NotHeld { .. }) => return lost,
-                Err(error) => EVENTS.failed(&error),
+            if let Err(error) = self.update("hold", false) {
+                EVENTS.failed(&error);
             }
-            let _ = tokio::time::timeout(WATCH_INTERVAL, ended).await;
+            if let Ok(reason) = timeout(WATCH_INTERVAL, self.tenure.ended()).await {
+                return self.tenure.not_held("hold", reason);
+            }
         }
     }
 }
@@ -130,13 +102,10 @@ impl Lease for FileLease {
 impl Drop for FileLease {
     fn drop(&mut self) {
         // Dropping the fields frees the lock. Only an event needs to know if it was still held.
-        if !Events::warn_wanted() || matches!(*locked(&self.state), State::Ended(_)) {
-            return;
-        }
-        match self.confirm("drop") {
-            Ok(state) => self.end(state, Loss::Released),
-            Err(LockError::NotHeld { .. }) => {}
-            Err(error) => EVENTS.failed(&error),
+        if Events::warn_wanted()
+            && let Err(error) = self.update("drop", true)
+        {
+            EVENTS.failed(&error);
         }
     }
 }

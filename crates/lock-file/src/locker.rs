@@ -11,7 +11,7 @@ use lock_core::{
 };
 use lock_local::NameQueue;
 
-use crate::{EVENTS, FileLease, FileLockerBuilder, sys::Store};
+use crate::{EVENTS, FileLease, FileLockerBuilder, acquire, store::Store};
 
 /// Named locks for all the processes that open one directory. Clones share their queues and files.
 ///
@@ -52,14 +52,14 @@ impl FileLocker {
         let wait = Stopwatch::start();
         let mut waiting = EVENTS.waiting_once(name);
         let turn = self.queue.enter(name, &mut waiting).await?;
-        match self.store.acquire(name, waiting).await {
-            Ok(hold) => Ok(FileLease::new(hold, turn, wait.elapsed())),
+        match acquire::wait_for(&self.store, name, waiting).await {
+            Ok(grant) => Ok(FileLease::new(grant, turn, wait.elapsed())),
             Err(failure) => Err(LockError::backend_failed("acquire", name, failure)),
         }
     }
 
-    /// [`Locker::try_acquire`] without boxing, and as cancel safe. If the lock is free but another
-    /// process waits for it, that process gets up to 50 ms to take it first.
+    /// [`Locker::try_acquire`] without boxing, and as cancel safe. If the lock is free but other
+    /// processes wait for it, each of them gets up to 50 ms to take it first.
     ///
     /// # Errors
     ///
@@ -69,8 +69,8 @@ impl FileLocker {
         let Some(turn) = self.queue.try_enter(name)? else {
             return Ok(None);
         };
-        match self.store.try_acquire(name).await {
-            Ok(hold) => Ok(hold.map(|hold| FileLease::new(hold, turn, wait.elapsed()))),
+        match acquire::try_for(&self.store, name).await {
+            Ok(grant) => Ok(grant.map(|grant| FileLease::new(grant, turn, wait.elapsed()))),
             Err(failure) => Err(LockError::backend_failed("try_acquire", name, failure)),
         }
     }

@@ -8,30 +8,20 @@ use std::{
     env,
     fs::{self, File},
     io::{self, Write},
-    os::unix::fs::FileExt,
+    path::Path,
     process::{Command, Stdio},
     time::Duration,
 };
 
 use lock_core::{Lease, LockError, Result};
 use lock_file::{FileLease, FileLocker};
-use rustix::{
-    process::{Gid, Resource, Rlimit, Uid, setrlimit, umask},
-    thread::{set_thread_gid, set_thread_groups, set_thread_uid},
-};
 use tokio::{runtime::Builder, task::JoinHandle, time::timeout};
 
 fn main() {
     let mut args = env::args().skip(1);
     let dir = args.next().expect("a directory");
-    let ids: Vec<u32> = args.map(|id| id.parse().unwrap()).collect();
-    if let [uid, gid, shared] = ids[..] {
-        // Threads that start later inherit these.
-        set_thread_groups(&[Gid::from_raw(shared)]).unwrap();
-        set_thread_gid(Gid::from_raw(gid)).unwrap();
-        set_thread_uid(Uid::from_raw(uid)).unwrap();
-    }
-    umask(0o022.into());
+    #[cfg(target_os = "linux")]
+    become_user(args.map(|id| id.parse().unwrap()).collect());
 
     // Without the I/O driver, which the locker must not need.
     let mut runtime = Builder::new_multi_thread();
@@ -54,6 +44,22 @@ fn main() {
         println!("{}", reply.unwrap_or_else(show));
     }
     runtime.shutdown_background();
+}
+
+#[cfg(target_os = "linux")]
+fn become_user(ids: Vec<u32>) {
+    use rustix::{
+        process::{Gid, Uid, umask},
+        thread::{set_thread_gid, set_thread_groups, set_thread_uid},
+    };
+
+    if let [uid, gid, shared] = ids[..] {
+        // Threads that start later inherit these.
+        set_thread_groups(&[Gid::from_raw(shared)]).unwrap();
+        set_thread_gid(Gid::from_raw(gid)).unwrap();
+        set_thread_uid(Uid::from_raw(uid)).unwrap();
+    }
+    umask(0o022.into());
 }
 
 fn show(error: LockError) -> String {
@@ -116,7 +122,10 @@ impl Worker {
                 return Ok(child.id().to_string());
             }
             ["cd", dir] => env::set_current_dir(dir).unwrap(),
+            #[cfg(unix)]
             ["use-up-descriptors"] => {
+                use rustix::process::{Resource, Rlimit, setrlimit};
+
                 let (current, maximum) = (Some(64), Some(64));
                 setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
                 (self.hoard).extend(std::iter::from_fn(|| File::open("/dev/null").ok()));
@@ -171,15 +180,17 @@ async fn run_task(locks: &FileLocker, words: &[&str]) -> Result<()> {
 /// Adds one to `counter` in `dir`, in steps that only the lease protects, and logs the new count
 /// with the fence.
 async fn add_one(lease: FileLease, dir: &str) -> Result<()> {
-    let path = format!("{dir}/counter");
+    let path = Path::new(dir).join("counter");
     let count = fs::read_to_string(&path).unwrap().parse::<u64>().unwrap() + 1;
     std::thread::yield_now();
-    let counter = File::options().write(true).open(path).unwrap();
+    let mut counter = File::options().write(true).open(path).unwrap();
     let digits = count.to_string();
-    counter.write_all_at(digits.as_bytes(), 0).unwrap();
+    counter.write_all(digits.as_bytes()).unwrap();
     // 32 bytes never straddle a page, so that a kill cannot tear a line.
     let line = format!("{count:>11} {:>19}\n", lease.fence().get());
-    let log = File::options().append(true).open(format!("{dir}/log"));
+    let log = File::options()
+        .append(true)
+        .open(Path::new(dir).join("log"));
     log.unwrap().write_all(line.as_bytes()).unwrap();
     lease.release().await
 }

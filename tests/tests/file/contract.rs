@@ -2,13 +2,13 @@ use std::{fs, path::PathBuf, time::Duration};
 
 use lock_core::Locker;
 use lock_file::FileLocker;
-use lock_testkit::{Counts, Fails, Fixture, Loses, suite};
+use lock_testkit::{Counts, Fails, Fixture, suite};
 
-use crate::support::{Site, entries};
+use crate::support::{Sandbox, entries};
 
 struct Files {
     paths: FileLocker,
-    site: Site,
+    sandbox: Sandbox,
 }
 
 impl Files {
@@ -21,17 +21,18 @@ impl Fixture for Files {
     const HAS_DEADLINE: bool = false;
 
     async fn create(_: Duration) -> Self {
-        let site = Site::new();
-        let paths = site.locker().await;
-        Self { paths, site }
+        let sandbox = Sandbox::new();
+        let paths = sandbox.locker().await;
+        Self { paths, sandbox }
     }
 
     async fn locker(&self) -> impl Locker + 'static {
-        self.site.locker().await
+        self.sandbox.locker().await
     }
 }
 
-impl Loses for Files {
+#[cfg(unix)]
+impl lock_testkit::Loses for Files {
     async fn lose(&self, name: &str) {
         fs::remove_file(self.path(name)).unwrap();
     }
@@ -51,8 +52,12 @@ impl Counts for Files {
     const IDLE_ENTRIES: usize = 2 * 64;
 
     async fn entries(&self) -> usize {
-        entries(&self.site.dir).len()
+        entries(&self.sandbox.dir).len()
     }
 }
 
+#[cfg(unix)]
 suite! { mod files for Files: loss, failure, leftovers }
+// Windows lets nobody take a lock file from its holder.
+#[cfg(windows)]
+suite! { mod files for Files: failure, leftovers }

@@ -1,14 +1,13 @@
-//! The file locker, against real processes and real file systems.
+//! The file locker, against real processes and real file systems. `tests/windows` runs these too.
 
-#![cfg(target_os = "linux")]
-
-mod bad_input;
-mod cancellation;
 mod clean_up;
 mod contract;
-mod fences;
 mod format;
-mod mounts;
+#[cfg(target_os = "linux")]
+mod linux;
+mod order;
 mod processes;
-mod sharing;
+mod sqlite;
 mod support;
+#[cfg(windows)]
+mod windows;

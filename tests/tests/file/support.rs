@@ -1,7 +1,6 @@
 use std::{
     fmt::Debug,
-    fs::{self, File, Permissions},
-    os::unix::fs::{MetadataExt, PermissionsExt},
+    fs::{self, File},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -15,21 +14,24 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-/// How long something that must not happen is watched for. It is longer than a waiter's courtesy.
+pub(crate) const WORKER: &str = env!("CARGO_BIN_EXE_file-worker");
+
+/// How long something that must not happen is watched for. It is longer than a waiter's grace.
 pub(crate) const MOMENT: Duration = Duration::from_millis(200);
 
 /// A scratch directory, and the path in it of a lock directory that does not exist yet.
-pub(crate) struct Site {
+pub(crate) struct Sandbox {
     pub(crate) root: PathBuf,
     pub(crate) dir: PathBuf,
     _scratch: TempDir,
 }
 
-impl Site {
+impl Sandbox {
     pub(crate) fn new() -> Self {
         let scratch = tempfile::tempdir().unwrap();
         let root = scratch.path().canonicalize().unwrap();
-        chmod(&root, 0o755);
+        #[cfg(unix)]
+        fs::set_permissions(&root, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
         Self {
             dir: root.join("locks"),
             root,
@@ -49,43 +51,6 @@ impl Site {
         opened(&mut self.command()).await
     }
 
-    /// A worker that suffers the faults that [`fault`](Self::fault) turns on.
-    pub(crate) async fn faulty_worker(&self) -> Child {
-        let library = self.root.join("faults.so");
-        if !library.exists() {
-            let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/file/faults.c");
-            run("cc", &[&"-shared", &"-fPIC", &source, &"-o", &library]);
-        }
-        let mut command = self.command();
-        opened(command.env("LD_PRELOAD", library).env("FAULTS", &self.root)).await
-    }
-
-    /// Switches one of the faults of `faults.c`.
-    pub(crate) fn fault(&self, name: &str, on: bool) {
-        let path = self.root.join(name);
-        if on {
-            fs::write(path, "")
-        } else {
-            fs::remove_file(path)
-        }
-        .unwrap();
-    }
-
-    /// A worker that has locked `name` for `command`, and is stuck before it has a fence.
-    pub(crate) async fn stalled_worker(&self, command: &str) -> Child {
-        let mut worker = self.faulty_worker().await;
-        self.fault("stalled-sync", true);
-        worker.send(command).await;
-        if command.starts_with("start") {
-            let mut lines = [worker.recv().await, worker.recv().await];
-            lines.sort();
-            assert_eq!(lines, ["ok", "stalled"]);
-        } else {
-            assert_eq!(worker.recv().await, "stalled");
-        }
-        worker
-    }
-
     /// The ledger's one file.
     pub(crate) fn ledger_file(&self) -> PathBuf {
         let [file] = entries(&self.dir.join("ledger")).try_into().unwrap();
@@ -94,7 +59,7 @@ impl Site {
 }
 
 pub(crate) fn worker_on(dir: &Path) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_file-worker"));
+    let mut command = Command::new(WORKER);
     command.arg(dir);
     command
 }
@@ -141,36 +106,45 @@ pub(crate) async fn eventually(mut done: impl FnMut() -> bool) {
 }
 
 pub(crate) fn is_locked(path: &Path) -> bool {
-    let file = File::open(path).unwrap();
+    let file = File::options().write(true).open(path).unwrap();
     let locked = file.try_lock().is_err();
     // Another test may be forking just now.
-    file.unlock().unwrap();
+    let _ = file.unlock();
     locked
 }
 
-/// Waits until the kernel shows a waiter as first in line for `name`.
-pub(crate) async fn until_in_line(locks: &FileLocker, name: &str) {
-    let marker = locks.lock_path(name).unwrap().with_extension("next");
+/// Waits until exactly `waiters` lockers wait for `name`: one at its marker, the rest with tickets.
+pub(crate) async fn until_queued(locks: &FileLocker, name: &str, waiters: usize) {
+    let path = locks.lock_path(name).unwrap();
     eventually(|| {
-        let inode = fs::metadata(&marker).map(|marker| format!(":{} ", marker.ino()));
-        inode.is_ok_and(|inode| fs::read_to_string("/proc/locks").unwrap().contains(&inode))
+        let tickets = fs::read_dir(path.with_extension("queue"))
+            .into_iter()
+            .flatten();
+        let tickets: Vec<_> = tickets.flatten().map(|ticket| ticket.path()).collect();
+        tickets.len() + 1 == waiters
+            && has_waiter(&path.with_extension("next"))
+            && tickets.iter().all(|ticket| has_waiter(ticket))
     })
     .await;
+}
+
+/// Asks the kernel, since trying the lock would disturb the queue.
+#[cfg(target_os = "linux")]
+fn has_waiter(path: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+
+    let inode = fs::metadata(path).map(|file| format!(":{} ", file.ino()));
+    inode.is_ok_and(|inode| fs::read_to_string("/proc/locks").unwrap().contains(&inode))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn has_waiter(path: &Path) -> bool {
+    path.exists()
 }
 
 pub(crate) fn entries(dir: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(dir).unwrap();
     entries.map(|entry| entry.unwrap().path()).collect()
-}
-
-pub(crate) fn chmod(path: &Path, mode: u32) {
-    fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
-}
-
-pub(crate) fn run(program: &str, args: &[&dyn AsRef<std::ffi::OsStr>]) {
-    let output = std::process::Command::new(program).args(args).output();
-    let output = output.expect(program);
-    assert!(output.status.success(), "{program}: {output:?}");
 }
 
 /// An error as a worker shows it.
@@ -182,10 +156,28 @@ pub(crate) fn shown<T: Debug>(outcome: Result<T>) -> String {
 
 #[track_caller]
 pub(crate) fn assert_error(shown: &str, code: &str, path: &Path, cause: &str) {
-    let path = path.to_str().unwrap();
-    let complete = shown.starts_with(code) && shown.contains(path) && shown.contains(cause);
+    let path = path.to_str().unwrap().replace('\\', "\\\\");
+    let complete = shown.starts_with(code) && shown.contains(&path) && shown.contains(cause);
     assert!(complete, "expected {code}, {path} and {cause:?}: {shown}");
 }
 
 pub(crate) const MISCONFIGURED: &str = "LOCK_MISCONFIGURED";
 pub(crate) const FAILED: &str = "LOCK_BACKEND_FAILED";
+
+pub(crate) async fn take_by_trying(locks: &FileLocker, name: &str) -> lock_file::FileLease {
+    loop {
+        match locks.try_acquire(name).await.unwrap() {
+            Some(lease) => return lease,
+            None => tokio::task::yield_now().await,
+        }
+    }
+}
+
+/// What the lock directory holds besides its ledger.
+pub(crate) fn leftovers(sandbox: &Sandbox) -> Vec<PathBuf> {
+    let mut left = entries(&sandbox.dir);
+    left.retain(|path| {
+        !(path.ends_with("ledger") || cfg!(windows) && path.ends_with("ledger.lock"))
+    });
+    left
+}

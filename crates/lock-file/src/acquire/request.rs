@@ -1,0 +1,159 @@
+use std::{path::Path, sync::Arc, time::Instant};
+
+use super::pending_lock::PendingLock;
+use crate::{
+    failure::{Failure, Result, retry_if_removed},
+    fences::{Block, read_record},
+    hold::Grant,
+    lock_file::LockFile,
+    os::{Changes, OpenFile},
+    queue::{Place, Verdict},
+    store::Store,
+};
+
+/// One call's attempts on a name. It moves to the blocking pool and back, with its descriptors.
+pub(super) struct Request {
+    store: Arc<Store>,
+    name: Arc<str>,
+    /// Whether it queues, as `acquire` does and `try_acquire` does not.
+    waits: bool,
+    lock: Option<Box<LockFile>>,
+    place: Option<Place>,
+}
+
+/// With a block, the pending lock is locked.
+pub(super) type Outcome = std::result::Result<Block, Refusal>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Refusal {
+    /// Somebody else has the lock.
+    Busy,
+    /// Nobody has a lease, but somebody is about to take one or to remove the file.
+    Unsettled,
+}
+
+impl Request {
+    pub(super) fn new(
+        store: &Arc<Store>,
+        name: &str,
+        lock: Option<Box<LockFile>>,
+        waits: bool,
+    ) -> Self {
+        Self {
+            store: Arc::clone(store),
+            name: name.into(),
+            waits,
+            lock,
+            place: None,
+        }
+    }
+
+    /// Blocks on the file system, but never on a holder.
+    pub(super) fn attempt(&mut self, pending: &PendingLock) -> Result<Outcome> {
+        retry_if_removed(|| {
+            let outcome = self.attempt_once(pending);
+            if !matches!(outcome, Ok(Ok(_))) {
+                pending.unlock()?;
+            }
+            outcome
+        })
+    }
+
+    fn attempt_once(&mut self, pending: &PendingLock) -> Result<Outcome> {
+        let lock = match self.lock.take() {
+            Some(lock) if lock.file.in_place()? => lock,
+            _ => pending
+                .unlock()
+                .and_then(|()| self.store.open_file(&self.name))?,
+        };
+        let lock = self.lock.insert(lock);
+        self.place.take_if(|place| !place.is_in(&lock.dir));
+        if self.place.is_none() && lock.has_waiters() {
+            self.place = Some(Place::new(&lock.dir, &lock.entries));
+        }
+        if let Some(place) = self.place.as_mut().filter(|_| !pending.is_locked()) {
+            place.update(self.waits)?;
+        }
+
+        if !pending.try_lock(&lock.file)? {
+            lock.stall.saw_taken(Instant::now());
+            let size = lock.file.size_in_place()?;
+            let size = size.ok_or_else(|| Failure::removed(&lock.file.path))?;
+            if !self.waits && size == OpenFile::BEING_REMOVED {
+                return Ok(Err(Refusal::Unsettled));
+            }
+            if self.waits && self.place.is_none() {
+                (self.place.insert(Place::new(&lock.dir, &lock.entries))).update(true)?;
+            }
+            return Ok(Err(Refusal::Busy));
+        }
+        if let Some(place) = self.place.as_mut().filter(|place| place.ahead() > 0) {
+            let record = read_record(&lock.file)?;
+            match lock.stall.saw_free(record, place.ahead(), Instant::now()) {
+                Verdict::Overtake => place.overtake()?,
+                verdict => {
+                    pending.unlock()?;
+                    if verdict == Verdict::WakeAll {
+                        place.wake_all();
+                    }
+                    return Ok(Err(Refusal::Unsettled));
+                }
+            }
+        }
+
+        let reserve = |wanted| self.store.reserve(wanted);
+        let block = (lock.block).successor(&lock.file, self.place.is_some(), reserve)?;
+        self.place = None;
+        Ok(Ok(block))
+    }
+
+    /// Hands over the file that the last attempt locked.
+    pub(super) fn into_grant(mut self, block: Block) -> Option<Grant> {
+        let mut lock = self.lock.take()?;
+        lock.block = block;
+        let fence = lock.block.next_fence()?;
+        Some(Grant::new(&self.store, lock, fence))
+    }
+
+    /// After a refusal: whether another attempt could end differently. It makes no file.
+    ///
+    /// The second waiter moves up here, and the first keeps a lock that it finds free, so that a
+    /// blocking pool that lags costs neither its turn. The others would get in the way of the
+    /// first, so they look at the lock only if `overdue`.
+    pub(super) fn has_news(&mut self, pending: &PendingLock, overdue: bool) -> Result<bool> {
+        let (Some(lock), Some(place)) = (&mut self.lock, &mut self.place) else {
+            return Ok(true);
+        };
+        place.take_marker()?;
+        if place.ahead() == 0 && pending.try_lock(&lock.file)? {
+            return Ok(true);
+        }
+        if place.is_out_of_date()? {
+            return Ok(true);
+        }
+        if place.ahead() > 0 && overdue {
+            if pending.try_lock(&lock.file)? {
+                pending.unlock()?;
+                return Ok(true);
+            }
+            lock.stall.saw_taken(Instant::now());
+        }
+        Ok(!lock.file.in_place()?)
+    }
+
+    pub(super) fn watched(&self) -> Vec<(&Path, Changes)> {
+        match (&self.lock, &self.place) {
+            (Some(lock), Some(place)) => place.watched(&lock.file.path),
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        // A file that a pending lock still has is only closed.
+        if let Some(lock) = self.lock.take_if(|lock| Arc::strong_count(&lock.file) == 1) {
+            self.store.idle.keep(lock);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! What wakes a waiter, and what does not.
+
+use std::{fs, time::Duration};
+
+use lock_tests::child::Child;
+use tokio::time::sleep;
+
+use super::support::*;
+use crate::order::{assert_served_in_order, queue_up};
+
+/// How often the threads of a process have gone to sleep.
+fn sleeps(process: &Child) -> u64 {
+    let threads = entries(format!("/proc/{}/task", process.id()).as_ref());
+    let statuses = threads
+        .iter()
+        .flat_map(|t| fs::read_to_string(t.join("status")));
+    let count = |status: String| {
+        let mut lines = status.lines();
+        let count = lines.find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+        count.unwrap().trim().parse::<u64>().unwrap()
+    };
+    statuses.map(count).sum()
+}
+
+#[tokio::test]
+async fn waiters_behind_a_long_hold_seldom_wake() {
+    let sandbox = Sandbox::new();
+    let locks = sandbox.locker().await;
+    let _lease = locks.acquire("job").await.unwrap();
+    let waiters = queue_up(&sandbox, &locks, 3).await;
+    sleep(MOMENT * 2).await;
+    let (start, before) = (
+        std::time::Instant::now(),
+        waiters.iter().map(sleeps).sum::<u64>(),
+    );
+    sleep(Duration::from_secs(2)).await;
+    let woken = waiters.iter().map(sleeps).sum::<u64>() - before;
+    let each_second = woken as f64 / 3.0 / start.elapsed().as_secs_f64();
+    assert!(each_second < 10.0, "{each_second} times a second");
+}
+
+#[tokio::test]
+async fn stopped_waiters_leave_the_rest_in_order_and_keep_their_places() {
+    for stopped in [&[0][..], &[1], &[0, 1, 3]] {
+        let sandbox = Sandbox::new();
+        let locks = sandbox.locker().await;
+        let lease = locks.acquire("job").await.unwrap();
+        let mut waiters = queue_up(&sandbox, &locks, 6).await;
+        // So that none is stopped in the middle of a step.
+        sleep(MOMENT).await;
+        let stopped: Vec<_> = stopped.iter().rev().map(|at| waiters.remove(*at)).collect();
+        stopped.iter().for_each(Child::stop);
+        drop(lease);
+        assert_served_in_order(&mut waiters).await;
+
+        let lease = locks.acquire("job").await.unwrap();
+        let mut latecomer = queue_up(&sandbox, &locks, 2).await;
+        let mut order = vec![latecomer.remove(0)];
+        stopped.iter().for_each(Child::resume);
+        until_queued(&locks, "job", 2 + stopped.len()).await;
+        drop(lease);
+        order.extend(stopped.into_iter().last());
+        assert_served_in_order(&mut order).await;
+        assert_served_in_order(&mut latecomer).await;
+    }
+}
+
+#[tokio::test]
+async fn a_release_wakes_a_waiter_before_its_next_poll() {
+    let sandbox = Sandbox::new();
+    let patient = lock_file::FileLocker::builder(&sandbox.dir).poll_interval(Duration::MAX);
+    let (locks, mut holder) = (patient.open().await.unwrap(), sandbox.worker().await);
+    fence(&mut holder, "acquire job").await;
+    tokio::join!(cycle(&locks, "job", 1), async {
+        until_queued(&locks, "job", 1).await;
+        sleep(MOMENT).await;
+        tell(&mut holder, "release job").await;
+    });
+}
+
+#[tokio::test]
+async fn a_holders_death_wakes_each_waiter_before_its_next_poll() {
+    let sandbox = Sandbox::new();
+    let (locks, mut holder) = (sandbox.locker().await, sandbox.worker().await);
+    fence(&mut holder, "acquire job").await;
+    let mut waits = Vec::new();
+    for ahead in 0..4 {
+        let patient = lock_file::FileLocker::builder(&sandbox.dir).poll_interval(Duration::MAX);
+        let patient = patient.open().await.unwrap();
+        waits.push(tokio::spawn(async move { cycle(&patient, "job", 1).await }));
+        until_queued(&locks, "job", ahead + 1).await;
+    }
+    holder.kill().await;
+    let fences = futures_util::future::try_join_all(waits).await.unwrap();
+    assert!(fences.is_sorted(), "{fences:?}");
+}
