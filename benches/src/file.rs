@@ -29,6 +29,7 @@ const DIRECTORY: &str = "FILE_BENCH_DIRECTORY";
 const SPAN: Duration = Duration::from_millis(60);
 const ROUNDS: usize = 15;
 const HOG: Duration = Duration::from_secs(2);
+const LONG_HOLD_MS: u64 = 10_000;
 
 const CONTENDERS: [(Role, &str); 4] = [
     (Role::Ours, "fenced-lock"),
@@ -45,8 +46,17 @@ pub(crate) fn run() {
     }
 
     ratio_table("On one machine: acquire and release");
-    for (label, names) in [("8 reused names", 8), ("Every name new", 400_000)] {
-        let load = Load::shared(1, names, SPAN);
+    for (label, tasks, names) in [
+        ("8 reused names, 1 task", 1, 8),
+        ("Every name new, 1 task", 1, 400_000),
+        ("Every name new, 64 tasks", 64, 400_000),
+    ] {
+        let names_of = |task| {
+            (task..names)
+                .step_by(tasks)
+                .map(|n| format!("account:{n}").into())
+        };
+        let load = Load::of((0..tasks).map(|task| names_of(task).collect()), SPAN);
         let dirs = CONTENDERS.map(|_| tempdir().unwrap());
         let mut cell = Cell::new(label, ROUNDS);
         for (index, (role, name)) in CONTENDERS.into_iter().enumerate() {
@@ -70,7 +80,10 @@ pub(crate) fn run() {
             "Longest wait against a loop of 1 ms holds",
             Duel::longest_wait,
         ),
-        ("A waiter's CPU time for each second of a hold", Duel::cpu),
+        (
+            "A waiter's CPU time for each second of a 10 s hold",
+            Duel::cpu,
+        ),
     ];
     for (label, measure) in duels {
         let mut cell = Cell::new(label, 1);
@@ -238,7 +251,7 @@ impl Duel {
     }
 
     fn cpu(&mut self) -> f64 {
-        self.make_rival_hold(2000, Duration::ZERO);
+        self.make_rival_hold(LONG_HOLD_MS, Duration::ZERO);
         let (start, used) = (Instant::now(), nanos(ClockId::ProcessCPUTime));
         self.acquired_at();
         let share = (nanos(ClockId::ProcessCPUTime) - used) / start.elapsed().as_secs_f64();
