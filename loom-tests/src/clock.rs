@@ -11,7 +11,7 @@ use std::{
 use loom::sync::Mutex;
 use tokio::time::Instant;
 
-use crate::entry::Tick;
+use crate::owner::Tick;
 
 loom::lazy_static! {
     static ref TIME: Mutex<(Tick, Vec<Waker>)> = Mutex::default();

@@ -7,6 +7,8 @@
 // The included files are the public face of their own crate, and the models use only part of it.
 #![allow(dead_code, unreachable_pub)]
 
+#[path = "../../crates/lock-local/src/effects.rs"]
+mod effects;
 #[path = "../../crates/lock-local/src/entries.rs"]
 mod entries;
 #[path = "../../crates/lock-local/src/entry.rs"]
@@ -15,6 +17,12 @@ mod entry;
 mod lease;
 #[path = "../../crates/lock-local/src/locker.rs"]
 mod locker;
+#[path = "../../crates/lock-local/src/marks.rs"]
+mod marks;
+#[path = "../../crates/lock-local/src/owner.rs"]
+mod owner;
+#[path = "../../crates/lock-local/src/readers.rs"]
+mod readers;
 #[path = "../../crates/lock-local/src/shard.rs"]
 mod shard;
 #[allow(clippy::modulo_one)]

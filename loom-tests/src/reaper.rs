@@ -2,7 +2,7 @@
 
 use crate::{
     clock::Clock,
-    entry::NEVER,
+    owner::NEVER,
     shard::Shard,
     sync::{Arc, Notify},
 };

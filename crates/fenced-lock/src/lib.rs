@@ -55,5 +55,6 @@ pub mod prelude {
     pub use crate::LocalLocker;
     pub use crate::{
         Deadliner, Fence, Fenced, KeepAlive, Lease, LeaseSet, Leases, LockError, Locker, LockerExt,
+        MarkStore, OncePer, SharedLocker,
     };
 }

@@ -18,8 +18,11 @@ mod keep_alive;
 mod launch;
 mod lease_set;
 mod leases;
+mod mark;
+mod once_per;
 mod renew;
 mod run;
+mod shared;
 mod tenure;
 mod together;
 
@@ -32,3 +35,6 @@ pub use fenced::Fenced;
 pub use keep_alive::KeepAlive;
 pub use lease_set::LeaseSet;
 pub use leases::Leases;
+pub use mark::{Mark, MarkStore};
+pub use once_per::OncePer;
+pub use shared::SharedLocker;

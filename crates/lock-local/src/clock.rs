@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::entry::Tick;
+use crate::owner::Tick;
 
 /// Tokio's clock, which tests can pause, counted in ticks.
 #[derive(Clone, Copy)]

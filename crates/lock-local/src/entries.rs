@@ -3,7 +3,8 @@
 use hashbrown::HashTable;
 
 use crate::{
-    entry::{Entry, Key, Owner},
+    entry::{Entry, Key},
+    owner::Owner,
     sync::Hasher,
 };
 
@@ -36,7 +37,7 @@ impl Entries {
         self.find(key, |entry| entry.name == key.name)
     }
 
-    /// Quicker than [`named`](Self::named), since it compares no text.
+    /// The entry whose first owner this is. Quicker than [`named`](Self::named), since it compares no text.
     #[inline(always)]
     pub(crate) fn owned(&mut self, key: Key, owner: Owner) -> Option<&mut Entry> {
         self.find(key, |entry| entry.owner == owner)

@@ -1,22 +1,14 @@
 //! The state of one name that is in use.
 
-use std::{collections::BTreeMap, hash::BuildHasher};
+use std::{collections::BTreeMap, hash::BuildHasher, mem::replace};
 
 use compact_str::CompactString;
-use lock_core::Fence;
 
-use crate::sync::{Arc, Hasher, Notify};
-
-/// Nanoseconds since the locker was built: half the size of an `Instant`, and fits an atomic.
-pub(crate) type Tick = i64;
-
-/// The deadline of a lease that cannot expire.
-pub(crate) const NEVER: Tick = Tick::MAX;
-
-/// A lease's fence or a waiter's ticket. Tickets start above the highest possible fence.
-pub(crate) type Owner = u64;
-
-pub(crate) const FIRST_TICKET: Owner = 1 << 63;
+use crate::{
+    owner::{Mode, Owner, Tick},
+    readers::{Reader, Readers},
+    sync::{Arc, Hasher, Notify},
+};
 
 /// A name and its hash.
 #[derive(Clone, Copy)]
@@ -36,19 +28,22 @@ impl<'a> Key<'a> {
 pub(crate) struct Entry {
     /// Inline up to 24 bytes.
     pub(crate) name: CompactString,
-    /// The holder, or the waiter that was handed the name and has yet to claim it.
+    /// The holder, or the waiter that was handed the name and has yet to claim it. Of several
+    /// readers, the one whose deadline comes first.
     pub(crate) owner: Owner,
     pub(crate) deadline: Tick,
     /// Boxed, because most names never have any.
     pub(crate) audience: Option<Box<Audience>>,
 }
 
-/// Those who wait for the current owner's time to end.
+/// Everyone with an interest in a name, besides its first owner.
 #[derive(Default)]
 pub(crate) struct Audience {
     /// The waiters by ticket, and so oldest first.
     pub(crate) queue: BTreeMap<Owner, Arc<Notify>>,
-    /// Shared by the holder's `lost()` futures.
+    /// The owners that share the name with the first.
+    pub(crate) readers: Readers,
+    /// Shared by the first owner's `lost()` futures.
     pub(crate) watchers: Option<Arc<Notify>>,
     /// When the reaper will look at this name.
     pub(crate) timer: Option<Tick>,
@@ -63,19 +58,73 @@ impl Entry {
         let audience = self.audience.as_ref();
         audience.is_some_and(|audience| !audience.queue.is_empty())
     }
-}
 
-/// What a rule leaves to be done once the table is unlocked.
-#[derive(Default)]
-pub(crate) struct Effects {
-    /// The waiter that was handed the name.
-    pub(crate) next: Option<Arc<Notify>>,
-    /// The watchers of the lease that ended.
-    pub(crate) watchers: Option<Arc<Notify>>,
-    /// The fence of a lease that was ended by its deadline.
-    pub(crate) expired: Option<Fence>,
-    /// The name went straight to another owner.
-    pub(crate) taken: bool,
-    /// The reaper must come sooner than it knows.
-    pub(crate) call_reaper: bool,
+    /// Whether a newcomer can have the name at once, beside its owners.
+    #[inline(always)]
+    pub(crate) fn admits(&self, mode: Mode) -> bool {
+        mode == Mode::Shared && self.owner.is_shared() && !self.has_waiters()
+    }
+
+    pub(crate) fn has_owner(&self, owner: Owner) -> bool {
+        let audience = self.audience.as_ref();
+        self.owner == owner || audience.is_some_and(|audience| audience.readers.contains(owner))
+    }
+
+    /// What wakes the `lost()` futures of `owner`, which has the name.
+    pub(crate) fn watchers(&mut self, owner: Owner) -> Arc<Notify> {
+        let audience = self.audience.get_or_insert_default();
+        let watchers = audience.readers.watchers(owner);
+        let watchers = watchers.unwrap_or(&mut audience.watchers);
+        Arc::clone(watchers.get_or_insert_with(|| Arc::new(Notify::new())))
+    }
+
+    /// Makes `owner` one more reader of a name that is shared.
+    pub(crate) fn add_reader(&mut self, owner: Owner, deadline: Tick) {
+        let watchers = None;
+        let reader = Reader { deadline, watchers };
+        self.audience().readers.insert(owner, reader);
+        self.put_earliest_first();
+    }
+
+    /// Replaces the owner `old` by `new`, with a deadline no earlier than `deadline`, and gives that.
+    #[inline(always)]
+    pub(crate) fn renew(&mut self, old: Owner, new: Owner, deadline: Tick) -> Option<Tick> {
+        // Two calls can read the clock in one order and get here in the other.
+        let deadline = if self.owner == old {
+            (self.owner, self.deadline) = (new, self.deadline.max(deadline));
+            self.deadline
+        } else {
+            let readers = &mut self.audience.as_mut()?.readers;
+            let reader = readers.remove(old)?;
+            let deadline = reader.deadline.max(deadline);
+            readers.insert(new, Reader { deadline, ..reader });
+            deadline
+        };
+        if new.is_shared() {
+            self.put_earliest_first();
+        }
+        Some(deadline)
+    }
+
+    /// Puts the next reader in the first owner's place, if there is one, and gives the old owner.
+    #[inline(always)]
+    pub(crate) fn promote_reader(&mut self) -> Option<(Owner, Reader)> {
+        let audience = self.audience.as_mut()?;
+        let (owner, reader) = audience.readers.pop_earliest()?;
+        let old = Reader {
+            deadline: replace(&mut self.deadline, reader.deadline),
+            watchers: replace(&mut audience.watchers, reader.watchers),
+        };
+        Some((replace(&mut self.owner, owner), old))
+    }
+
+    fn put_earliest_first(&mut self) {
+        let audience = self.audience.as_ref();
+        let next = audience.and_then(|audience| audience.readers.earliest());
+        if next.is_some_and(|next| next < self.deadline)
+            && let Some((owner, reader)) = self.promote_reader()
+        {
+            self.audience().readers.insert(owner, reader);
+        }
+    }
 }

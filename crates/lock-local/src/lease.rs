@@ -6,9 +6,11 @@ use lock_core::{Deadliner, Fence, Lease, LockError, Loss, Result, backend::Event
 use tokio::time::Instant;
 
 use crate::{
-    entry::{Effects, Key, NEVER, Tick},
+    effects::Effects,
+    entry::Key,
+    owner::{Mode, NEVER, Owner, Tick},
     shard::{EVENTS, Shard},
-    sync::{Arc, AtomicI64, AtomicU8, Notify},
+    sync::{Arc, AtomicI64, AtomicU8},
     table::{Grant, Table},
 };
 
@@ -23,6 +25,7 @@ pub struct LocalLease {
     name: CompactString,
     hash: u64,
     fence: Fence,
+    mode: Mode,
     granted: Tick,
     // Both change only while the table is locked, which is what orders them.
     deadline: AtomicI64,
@@ -31,11 +34,12 @@ pub struct LocalLease {
 
 impl LocalLease {
     #[inline(always)]
-    pub(crate) fn new(shard: &Arc<Shard>, key: Key, grant: Grant) -> Self {
+    pub(crate) fn new(shard: &Arc<Shard>, key: Key, mode: Mode, grant: Grant) -> Self {
         Self {
             name: key.name.into(),
             hash: key.hash,
             fence: grant.fence,
+            mode,
             granted: grant.at,
             deadline: AtomicI64::new(grant.deadline),
             state: AtomicU8::new(HELD),
@@ -45,9 +49,15 @@ impl LocalLease {
 
     /// Apart from `new`, which can then build the lease in its caller's place.
     #[cold]
-    pub(crate) fn announced(shard: &Arc<Shard>, key: Key, grant: Grant, waited: Duration) -> Self {
+    pub(crate) fn announced(
+        shard: &Arc<Shard>,
+        key: Key,
+        mode: Mode,
+        grant: Grant,
+        waited: Duration,
+    ) -> Self {
         // First, so that a subscriber that panics cannot leak the lock.
-        let lease = Self::new(shard, key, grant);
+        let lease = Self::new(shard, key, mode, grant);
         EVENTS.granted(key.name, lease.fence, waited);
         lease
     }
@@ -58,6 +68,11 @@ impl LocalLease {
             name: &self.name,
             hash: self.hash,
         }
+    }
+
+    #[inline]
+    fn owner(&self) -> Owner {
+        Owner::new(self.fence.get(), self.mode)
     }
 
     fn expiry(&self) -> Option<Tick> {
@@ -100,9 +115,9 @@ impl LocalLease {
 
     fn end(&self) -> Result<(), Loss> {
         self.apply(|table, now, effects| {
-            table.held(self.key(), self.fence.get(), now, effects)?;
+            table.held(self.key(), self.owner(), now, effects)?;
             self.state.store(RELEASED, Relaxed);
-            table.leave(self.key(), self.fence.get(), || now, effects);
+            table.leave(self.key(), self.owner(), || now, effects);
             Some(())
         })
     }
@@ -128,7 +143,7 @@ impl Lease for LocalLease {
 
     async fn extend(&self) -> Result<()> {
         self.apply(|table, now, effects| {
-            let deadline = table.extend(self.key(), self.fence.get(), now, effects)?;
+            let deadline = table.extend(self.key(), self.owner(), now, effects)?;
             self.deadline.store(deadline, Relaxed);
             Some(())
         })
@@ -144,11 +159,8 @@ impl Lease for LocalLease {
 
     async fn lost(&self) -> LockError {
         let watchers = self.apply(|table, now, effects| {
-            let entry = table.held(self.key(), self.fence.get(), now, effects)?;
-            let watchers = &mut entry.audience().watchers;
-            Some(Arc::clone(
-                watchers.get_or_insert_with(|| Arc::new(Notify::new())),
-            ))
+            let entry = table.held(self.key(), self.owner(), now, effects)?;
+            Some(entry.watchers(self.owner()))
         });
         let reason = match watchers {
             Err(reason) => reason,
@@ -156,7 +168,7 @@ impl Lease for LocalLease {
                 // Listen, then check. The timer is our own, because a lease can outlive its locker.
                 let ended = watchers.notified();
                 let deadline = self.apply(|table, now, effects| {
-                    table.held(self.key(), self.fence.get(), now, effects)?;
+                    table.held(self.key(), self.owner(), now, effects)?;
                     Some(self.expiry())
                 });
                 match deadline {
@@ -189,7 +201,7 @@ impl Drop for LocalLease {
         if Events::warn_wanted() {
             let _ = self.end();
         } else {
-            self.shard.leave(self.key(), self.fence.get());
+            self.shard.leave(self.key(), self.owner());
         }
     }
 }

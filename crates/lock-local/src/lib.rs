@@ -16,11 +16,15 @@
 
 // `loom-tests` compiles these same files beside its own `clock`, `reaper` and `sync`.
 mod clock;
+mod effects;
 mod entries;
 mod entry;
 mod lease;
 mod locker;
+mod marks;
 mod name_queue;
+mod owner;
+mod readers;
 mod reaper;
 mod shard;
 mod shards;

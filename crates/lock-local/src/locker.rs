@@ -2,13 +2,14 @@ use std::{fmt, time::Duration};
 
 use async_trait::async_trait;
 use lock_core::{
-    Lease, LockError, Locker, Result,
+    Lease, LockError, Locker, Mark, MarkStore, Result, SharedLocker,
     backend::{Events, FOREVER, Stopwatch, check_name},
 };
 
 use crate::{
-    entry::{Key, Tick},
+    entry::Key,
     lease::LocalLease,
+    owner::{Mode, Tick},
     shard::EVENTS,
     shards::Shards,
     sync::Arc,
@@ -51,16 +52,8 @@ impl LocalLocker {
     ///
     /// [`LockError::NameRejected`].
     #[inline]
-    pub async fn acquire(&self, name: &str) -> Result<LocalLease> {
-        check_name(name)?;
-        let key = self.0.key(name);
-        let mut waiter = match self.0.take(key) {
-            Ok(grant) => return Ok(self.lease(key, grant, Duration::ZERO)),
-            Err(waiter) => waiter,
-        };
-        let wait = Stopwatch::start();
-        let grant = waiter.wait(|| EVENTS.waiting(name)).await;
-        Ok(self.lease(waiter.key, grant, wait.elapsed()))
+    pub fn acquire(&self, name: &str) -> impl Future<Output = Result<LocalLease>> {
+        self.acquire_as::<false>(name)
     }
 
     /// [`Locker::try_acquire`] without boxing. It is ready at its first poll.
@@ -70,19 +63,65 @@ impl LocalLocker {
     /// [`LockError::NameRejected`].
     #[inline]
     pub async fn try_acquire(&self, name: &str) -> Result<Option<LocalLease>> {
+        self.try_acquire_as(name, Mode::Exclusive)
+    }
+
+    /// [`SharedLocker::acquire_shared`] without boxing, and as cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// [`LockError::NameRejected`].
+    #[inline]
+    pub fn acquire_shared(&self, name: &str) -> impl Future<Output = Result<LocalLease>> {
+        self.acquire_as::<true>(name)
+    }
+
+    /// [`SharedLocker::try_acquire_shared`] without boxing. It is ready at its first poll.
+    ///
+    /// # Errors
+    ///
+    /// [`LockError::NameRejected`].
+    #[inline]
+    pub async fn try_acquire_shared(&self, name: &str) -> Result<Option<LocalLease>> {
+        self.try_acquire_as(name, Mode::Shared)
+    }
+
+    /// The mode is a constant, so that an exclusive grant runs none of the readers' code.
+    #[inline]
+    async fn acquire_as<const SHARED: bool>(&self, name: &str) -> Result<LocalLease> {
+        let mode = || {
+            if SHARED {
+                Mode::Shared
+            } else {
+                Mode::Exclusive
+            }
+        };
         check_name(name)?;
         let key = self.0.key(name);
-        let lease = |grant| self.lease(key, grant, Duration::ZERO);
-        Ok(self.0.try_take(key).map(lease))
+        let mut waiter = match self.0.take(key, mode()) {
+            Ok(grant) => return Ok(self.lease(key, mode(), grant, Duration::ZERO)),
+            Err(waiter) => waiter,
+        };
+        let wait = Stopwatch::start();
+        let grant = waiter.wait(|| EVENTS.waiting(name)).await;
+        Ok(self.lease(waiter.key, mode(), grant, wait.elapsed()))
     }
 
     #[inline(always)]
-    fn lease(&self, key: Key, grant: Grant, waited: Duration) -> LocalLease {
+    fn try_acquire_as(&self, name: &str, mode: Mode) -> Result<Option<LocalLease>> {
+        check_name(name)?;
+        let key = self.0.key(name);
+        let lease = |grant| self.lease(key, mode, grant, Duration::ZERO);
+        Ok(self.0.try_take(key, mode).map(lease))
+    }
+
+    #[inline(always)]
+    fn lease(&self, key: Key, mode: Mode, grant: Grant, waited: Duration) -> LocalLease {
         let shard = self.0.shard(key);
         if Events::debug_wanted() {
-            return LocalLease::announced(shard, key, grant, waited);
+            return LocalLease::announced(shard, key, mode, grant, waited);
         }
-        LocalLease::new(shard, key, grant)
+        LocalLease::new(shard, key, mode, grant)
     }
 }
 
@@ -95,6 +134,29 @@ impl Locker for LocalLocker {
     async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
         let lease = self.try_acquire(name).await?;
         Ok(lease.map(|lease| Box::new(lease) as _))
+    }
+}
+
+#[async_trait]
+impl SharedLocker for LocalLocker {
+    async fn acquire_shared(&self, name: &str) -> Result<Box<dyn Lease>> {
+        Ok(Box::new(self.acquire_shared(name).await?))
+    }
+
+    async fn try_acquire_shared(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
+        let lease = self.try_acquire_shared(name).await?;
+        Ok(lease.map(|lease| Box::new(lease) as _))
+    }
+}
+
+#[async_trait]
+impl MarkStore for LocalLocker {
+    async fn read_mark(&self, lease: &dyn Lease) -> Result<Option<Mark>> {
+        self.0.marks.read(lease)
+    }
+
+    async fn raise_mark(&self, lease: &dyn Lease, mark: Mark) -> Result<()> {
+        self.0.marks.raise(lease, mark)
     }
 }
 

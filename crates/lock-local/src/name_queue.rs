@@ -4,7 +4,8 @@ use compact_str::CompactString;
 use lock_core::{Result, backend::check_name};
 
 use crate::{
-    entry::{Key, Owner},
+    entry::Key,
+    owner::{Mode, Owner},
     shard::Shard,
     shards::Shards,
     sync::Arc,
@@ -12,12 +13,12 @@ use crate::{
 };
 
 /// The first-come, first-served queue of a [`LocalLocker`](crate::LocalLocker), without expiry,
-/// fences or events. Other backends put it in front of their own locks, so that only one task of
-/// a process competes for each name. Clones share their queues.
+/// fences or events. Other backends put it in front of their own locks, so that only one writer
+/// of a process, or one run of its readers, competes for each name. Clones share their queues.
 #[derive(Clone)]
 pub struct NameQueue(Arc<Shards>);
 
-/// The head of a name's queue. Dropping it lets the next waiter in.
+/// The head of a name's queue, which readers can share. Dropping it lets the next waiter in.
 #[must_use = "dropping a turn lets the next waiter in"]
 pub struct Turn {
     shard: Arc<Shard>,
@@ -34,13 +35,17 @@ impl NameQueue {
     ///
     /// [`NameRejected`](lock_core::LockError::NameRejected).
     pub async fn enter(&self, name: &str, waiting: impl FnMut()) -> Result<Turn> {
-        check_name(name)?;
-        let key = self.0.key(name);
-        let grant = match self.0.take(key) {
-            Ok(grant) => grant,
-            Err(mut waiter) => waiter.wait(waiting).await,
-        };
-        Ok(self.turn(key, grant))
+        self.enter_as(name, Mode::Exclusive, waiting).await
+    }
+
+    /// As [`enter`](Self::enter), for a turn that other readers can have at the same time. It waits
+    /// for the writers that came before it, and for nobody else.
+    ///
+    /// # Errors
+    ///
+    /// [`NameRejected`](lock_core::LockError::NameRejected).
+    pub async fn enter_shared(&self, name: &str, waiting: impl FnMut()) -> Result<Turn> {
+        self.enter_as(name, Mode::Shared, waiting).await
     }
 
     /// Takes the turn at `name` if nobody has it.
@@ -49,17 +54,41 @@ impl NameQueue {
     ///
     /// [`NameRejected`](lock_core::LockError::NameRejected).
     pub fn try_enter(&self, name: &str) -> Result<Option<Turn>> {
-        check_name(name)?;
-        let key = self.0.key(name);
-        Ok(self.0.try_take(key).map(|grant| self.turn(key, grant)))
+        self.try_enter_as(name, Mode::Exclusive)
     }
 
-    fn turn(&self, key: Key, grant: Grant) -> Turn {
+    /// Takes a shared turn at `name` unless a writer has the turn or waits for it.
+    ///
+    /// # Errors
+    ///
+    /// [`NameRejected`](lock_core::LockError::NameRejected).
+    pub fn try_enter_shared(&self, name: &str) -> Result<Option<Turn>> {
+        self.try_enter_as(name, Mode::Shared)
+    }
+
+    async fn enter_as(&self, name: &str, mode: Mode, waiting: impl FnMut()) -> Result<Turn> {
+        check_name(name)?;
+        let key = self.0.key(name);
+        let grant = match self.0.take(key, mode) {
+            Ok(grant) => grant,
+            Err(mut waiter) => waiter.wait(waiting).await,
+        };
+        Ok(self.turn(key, mode, grant))
+    }
+
+    fn try_enter_as(&self, name: &str, mode: Mode) -> Result<Option<Turn>> {
+        check_name(name)?;
+        let key = self.0.key(name);
+        let turn = |grant| self.turn(key, mode, grant);
+        Ok(self.0.try_take(key, mode).map(turn))
+    }
+
+    fn turn(&self, key: Key, mode: Mode, grant: Grant) -> Turn {
         Turn {
             shard: Arc::clone(self.0.shard(key)),
             name: key.name.into(),
             hash: key.hash,
-            owner: grant.fence.get(),
+            owner: Owner::new(grant.fence.get(), mode),
         }
     }
 }
@@ -74,6 +103,11 @@ impl Turn {
     /// The name whose turn this is.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Whether this is a reader's turn.
+    pub fn is_shared(&self) -> bool {
+        self.owner.is_shared()
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::{
     sync::Notify,
 };
 
-use crate::{clock::Clock, entry::NEVER, shard::Shard, table::Table};
+use crate::{clock::Clock, owner::NEVER, shard::Shard, table::Table};
 
 /// The locker's end. Dropping it ends the tasks.
 pub(crate) struct Reaper(Arc<Shared>);

@@ -4,7 +4,9 @@ use lock_core::{Fence, backend::Events};
 
 use crate::{
     clock::Clock,
-    entry::{Effects, Key, Owner, Tick},
+    effects::{Effect, Effects},
+    entry::Key,
+    owner::{Owner, Tick},
     sync::{Hasher, Mutex},
     table::Table,
 };
@@ -60,13 +62,18 @@ impl Shard {
 
 #[inline(always)]
 fn carry_out(name: &str, effects: Effects) {
-    if let Some(watchers) = effects.watchers {
-        watchers.notify_waiters();
+    let Some(first) = effects.first else { return };
+    carry_out_one(name, first, effects.taken);
+    for effect in effects.rest {
+        carry_out_one(name, effect, effects.taken);
     }
-    if let Some(next) = effects.next {
-        next.notify_one();
-    }
-    if let Some(fence) = effects.expired {
-        EVENTS.expired(name, fence, effects.taken);
+}
+
+#[inline(always)]
+fn carry_out_one(name: &str, effect: Effect, taken: bool) {
+    match effect {
+        Effect::WakeWaiter(signal) => signal.notify_one(),
+        Effect::WakeWatchers(watchers) => watchers.notify_waiters(),
+        Effect::ReportExpiry(fence) => EVENTS.expired(name, fence, taken),
     }
 }

@@ -11,7 +11,10 @@ use tokio::task::coop;
 
 use crate::{
     clock::Clock,
-    entry::{Effects, Key, Owner, Tick},
+    effects::Effects,
+    entry::Key,
+    marks::Marks,
+    owner::{Mode, Owner, Tick},
     reaper::Reaper,
     shard::Shard,
     sync::{Arc, Hasher, SHARDS},
@@ -28,6 +31,7 @@ pub(crate) struct Shards {
     clock: Clock,
     pub(crate) ttl: Option<Tick>,
     hasher: Hasher,
+    pub(crate) marks: Marks,
 }
 
 impl Shards {
@@ -41,6 +45,7 @@ impl Shards {
             clock,
             ttl,
             hasher,
+            marks: Marks::default(),
         }
     }
 
@@ -55,20 +60,20 @@ impl Shards {
         &self.shards[(key.hash >> 32) as usize % SHARDS]
     }
 
-    /// Takes the name if it is free.
+    /// Takes the name if it is free for `mode`.
     #[inline(always)]
-    pub(crate) fn try_take(&self, key: Key) -> Option<Grant> {
-        self.take_or(key, None, |_, _| ()).ok()
+    pub(crate) fn try_take(&self, key: Key, mode: Mode) -> Option<Grant> {
+        self.take_or(key, mode, None, |_, _| ()).ok()
     }
 
-    /// Takes the name if it is free, and else joins its queue. Not async, since building and moving
+    /// Takes the name if it is free for `mode`, and else joins its queue. Not async, since building and moving
     /// a future costs about as much as an uncontended grant.
     #[inline(always)]
-    pub(crate) fn take<'a>(&'a self, key: Key<'a>) -> Result<Grant, Waiter<'a>> {
+    pub(crate) fn take<'a>(&'a self, key: Key<'a>, mode: Mode) -> Result<Grant, Waiter<'a>> {
         // A loop of uncontended grants must not keep its thread from other tasks. A caller that has
         // to wait yields anyway, and so keeps the place that its first poll gives it.
-        let place = if coop::has_budget_remaining() || self.is_taken(key) {
-            match self.take_or_queue(key, None) {
+        let place = if coop::has_budget_remaining() || self.must_wait(key, mode) {
+            match self.take_or_queue(key, mode, None) {
                 Ok(grant) => {
                     if grant.fence.get().is_multiple_of(GRANTS_PER_BUDGET_UNIT) {
                         spend_budget();
@@ -83,13 +88,16 @@ impl Shards {
         Err(Waiter {
             shards: self,
             key,
+            mode,
             place,
         })
     }
 
     #[inline(always)]
-    fn take_or_queue(&self, key: Key, ticket: Option<Owner>) -> Result<Grant, Place> {
-        self.take_or(key, ticket, |table, effects| table.enqueue(key, effects))
+    fn take_or_queue(&self, key: Key, mode: Mode, ticket: Option<Owner>) -> Result<Grant, Place> {
+        self.take_or(key, mode, ticket, |table, effects| {
+            table.enqueue(key, mode, effects)
+        })
     }
 
     /// Takes the name, or else runs `refused` in the same step.
@@ -97,12 +105,13 @@ impl Shards {
     fn take_or<R>(
         &self,
         key: Key,
+        mode: Mode,
         ticket: Option<Owner>,
         refused: impl FnOnce(&mut Table, &mut Effects) -> R,
     ) -> Result<Grant, R> {
         let now = self.now();
         let (outcome, call_reaper) = self.shard(key).apply(key, |table, effects| {
-            let grant = table.take(key, ticket, now, effects);
+            let grant = table.take(key, mode, ticket, now, effects);
             (
                 grant.ok_or_else(|| refused(table, effects)),
                 effects.call_reaper,
@@ -125,9 +134,9 @@ impl Shards {
     }
 
     #[cold]
-    fn is_taken(&self, key: Key) -> bool {
+    fn must_wait(&self, key: Key, mode: Mode) -> bool {
         self.shard(key)
-            .with_table(|table| table.entry(key).is_some())
+            .with_table(|table| table.entry(key).is_some_and(|entry| !entry.admits(mode)))
     }
 }
 
@@ -141,6 +150,7 @@ fn spend_budget() {
 pub(crate) struct Waiter<'a> {
     shards: &'a Shards,
     pub(crate) key: Key<'a>,
+    mode: Mode,
     /// `None` for one that only has to let other tasks run first.
     place: Option<Place>,
 }
@@ -166,7 +176,7 @@ impl Waiter<'_> {
             }
             // This is refused if the hand-over lapsed unclaimed, and the waiter then queues again.
             let ticket = self.place.take().map(|place| place.ticket);
-            match self.shards.take_or_queue(self.key, ticket) {
+            match self.shards.take_or_queue(self.key, self.mode, ticket) {
                 Ok(grant) => return grant,
                 Err(place) => self.place = Some(place),
             }

@@ -1,11 +1,13 @@
 //! The lock rules, as synchronous code that is told the time and says whom to wake.
 //!
-//! 1. A name has an entry exactly while it has an owner. Waiters queue behind that owner.
-//! 2. When an owner's time ends, the oldest waiter becomes the owner in the same step, so nobody
-//!    can jump the queue. It has one lifetime in which to claim a fence and a fresh deadline.
-//! 3. Every rule that is told the time first ends an owner whose deadline has come. The reaper
+//! 1. A name has an entry exactly while it has owners: one writer, or any number of readers.
+//!    Waiters of both modes queue behind them. A reader joins readers only if nobody waits.
+//! 2. When the last owner's time ends, the oldest waiter becomes the owner in the same step, so
+//!    nobody can jump the queue. It has one lifetime in which to claim a fence and a fresh deadline.
+//!    Readers at the head of the queue likewise become owners as soon as only readers own the name.
+//! 3. Every rule that is told the time first ends the owners whose deadlines have come. The reaper
 //!    only makes sure that somebody looks.
-//! 4. A name with waiters has a timer, at or before its deadline. Other names are swept lazily,
+//! 4. A name with waiters has a timer, at or before its first deadline. Other names are swept lazily,
 //!    so that an uncontended grant sets no timer.
 
 use std::collections::BTreeSet;
@@ -14,8 +16,10 @@ use compact_str::CompactString;
 use lock_core::Fence;
 
 use crate::{
+    effects::{Effect, Effects},
     entries::Entries,
-    entry::{Effects, Entry, FIRST_TICKET, Key, NEVER, Owner, Tick},
+    entry::{Entry, Key},
+    owner::{FIRST_TICKET, Mode, NEVER, Owner, Tick},
     sync::{Arc, Hasher, Notify},
 };
 
@@ -43,7 +47,7 @@ pub(crate) struct Table {
     due: Tick,
     sweep_at: Tick,
     ttl: Option<Tick>,
-    next_ticket: Owner,
+    next_ticket: u64,
     timers: BTreeSet<(Tick, CompactString)>,
 }
 
@@ -60,33 +64,38 @@ impl Table {
         }
     }
 
-    /// Grants the name if it is free, or was handed to `ticket`.
+    /// Grants the name if it is free for `mode`, or was handed to `ticket`.
     #[inline(always)]
     pub(crate) fn take(
         &mut self,
         key: Key,
+        mode: Mode,
         ticket: Option<Owner>,
         now: Tick,
         effects: &mut Effects,
     ) -> Option<Grant> {
         // `Fence::from_clock` leaves more room to count in than centuries of grants can use.
         let fence = Fence::new(self.fence.get() + 1)?;
-        let deadline = self.lifetime_from(now);
+        let owner = Owner::new(fence.get(), mode);
+        let mut deadline = self.lifetime_from(now);
         match self.entries.named(key) {
             None => {
                 let entry = Entry {
                     name: key.name.into(),
-                    owner: fence.get(),
+                    owner,
                     deadline,
                     audience: None,
                 };
                 self.entries.insert(key, entry);
             }
             Some(entry) if entry.deadline <= now => {
-                return self.take_over(key, ticket, now, effects);
+                return self.take_over(key, mode, ticket, now, effects);
             }
-            Some(entry) if Some(entry.owner) != ticket => return None,
-            Some(entry) => (entry.owner, entry.deadline) = (fence.get(), deadline),
+            Some(entry) => match ticket.and_then(|ticket| entry.renew(ticket, owner, deadline)) {
+                Some(claimed) => deadline = claimed,
+                None if entry.admits(mode) => entry.add_reader(owner, deadline),
+                None => return None,
+            },
         }
         self.fence = fence;
         // An overdue reaper may be on a runtime that stands idle, so this one is asked too.
@@ -107,19 +116,21 @@ impl Table {
     fn take_over(
         &mut self,
         key: Key,
+        mode: Mode,
         ticket: Option<Owner>,
         now: Tick,
         effects: &mut Effects,
     ) -> Option<Grant> {
         self.settle(key, now, effects);
-        effects.taken = true;
-        self.take(key, ticket, now, effects)
+        let grant = self.take(key, mode, ticket, now, effects);
+        effects.taken |= grant.is_some();
+        grant
     }
 
     /// Joins the queue of a name that `take` has just refused.
-    pub(crate) fn enqueue(&mut self, key: Key, effects: &mut Effects) -> Place {
+    pub(crate) fn enqueue(&mut self, key: Key, mode: Mode, effects: &mut Effects) -> Place {
         let signal = Arc::new(Notify::new());
-        let ticket = self.next_ticket;
+        let ticket = Owner::new(self.next_ticket, mode);
         self.next_ticket += 1;
         if let Some(entry) = self.entry(key) {
             entry.audience().queue.insert(ticket, Arc::clone(&signal));
@@ -130,35 +141,59 @@ impl Table {
         Place { ticket, signal }
     }
 
-    /// Gives up whatever `owner` has: the name, which goes to the next waiter, or a place in its
-    /// queue. The time is asked for only if there is a next waiter.
+    /// Gives up whatever `owner` has, the name or a place in its queue, and lets in the waiters that
+    /// it kept out. The time is asked for only if there are any.
     #[inline(always)]
     pub(crate) fn leave(
         &mut self,
         key: Key,
         owner: Owner,
-        now: impl FnOnce() -> Tick,
+        now: impl Fn() -> Tick,
         effects: &mut Effects,
     ) {
+        let ttl = self.ttl;
+        let lifetime = || ttl.map_or(NEVER, |ttl| now() + ttl);
         let Some(entry) = self.entries.owned(key, owner) else {
-            if let Some(audience) = self.entry(key).and_then(|entry| entry.audience.as_mut()) {
-                audience.queue.remove(&owner);
-            }
-            return;
+            return self.leave_audience(key, owner, lifetime, effects);
         };
         if let Some(audience) = &mut entry.audience {
-            effects.watchers = audience.watchers.take();
-            if let Some((ticket, signal)) = audience.queue.pop_first() {
-                entry.owner = ticket;
-                entry.deadline = self.ttl.map_or(NEVER, |ttl| now() + ttl);
-                (effects.next, effects.taken) = (Some(signal), true);
+            if let Some(watchers) = audience.watchers.take() {
+                effects.push(Effect::WakeWatchers(watchers));
+            }
+            let timer = audience.timer;
+            if owner.is_shared() && entry.promote_reader().is_some() {
                 return;
             }
-            if let Some(timer) = audience.timer {
+            if let Some((ticket, signal)) = entry.audience().queue.pop_first() {
+                (entry.owner, entry.deadline) = (ticket, lifetime());
+                effects.push(Effect::WakeWaiter(signal));
+                effects.taken = true;
+                return admit_readers(entry, lifetime, effects);
+            }
+            if let Some(timer) = timer {
                 self.timers.remove(&(timer, key.name.into()));
             }
         }
         self.entries.remove(key, owner);
+    }
+
+    /// As [`leave`](Self::leave), for any but the first owner.
+    fn leave_audience(
+        &mut self,
+        key: Key,
+        owner: Owner,
+        lifetime: impl Fn() -> Tick,
+        effects: &mut Effects,
+    ) {
+        let Some(entry) = self.entry(key) else { return };
+        let Some(audience) = &mut entry.audience else {
+            return;
+        };
+        if audience.queue.remove(&owner).is_some() {
+            admit_readers(entry, lifetime, effects);
+        } else if let Some(watchers) = audience.readers.remove(owner).and_then(|it| it.watchers) {
+            effects.push(Effect::WakeWatchers(watchers));
+        }
     }
 
     /// The entry, if `owner` still has the name.
@@ -170,6 +205,9 @@ impl Table {
         effects: &mut Effects,
     ) -> Option<&mut Entry> {
         self.settle(key, now, effects);
+        if owner.is_shared() {
+            return self.entry(key).filter(|entry| entry.has_owner(owner));
+        }
         self.entries.owned(key, owner)
     }
 
@@ -183,9 +221,7 @@ impl Table {
     ) -> Option<Tick> {
         let deadline = self.lifetime_from(now);
         let entry = self.held(key, owner, now, effects)?;
-        // Two calls can read the clock in one order and get here in the other.
-        entry.deadline = entry.deadline.max(deadline);
-        Some(entry.deadline)
+        entry.renew(owner, owner, deadline)
     }
 
     /// Ends the owners whose deadlines have come. Returns what that did, and when to come again.
@@ -231,7 +267,8 @@ impl Table {
                 continue;
             }
             expired.push(entry.name.clone());
-            if entry.has_waiters() {
+            // A waiter or another reader may own it next.
+            if entry.audience.is_some() {
                 earliest = earliest.min(renewed);
             }
         }
@@ -239,12 +276,14 @@ impl Table {
         self.sweep_at = earliest.max(now + (renewed - now) / 4);
     }
 
-    /// Ends the name's owner if its deadline has come.
+    /// Ends the name's owners whose deadlines have come.
     fn settle(&mut self, key: Key, now: Tick, effects: &mut Effects) {
-        if let Some(entry) = self.entry(key).filter(|entry| entry.deadline <= now) {
+        while let Some(entry) = self.entry(key).filter(|entry| entry.deadline <= now) {
             let owner = entry.owner;
-            effects.expired = Fence::new(owner);
             self.leave(key, owner, || now, effects);
+            if let Some(fence) = owner.fence() {
+                effects.push(Effect::ReportExpiry(fence));
+            }
         }
     }
 
@@ -268,5 +307,19 @@ impl Table {
     #[inline(always)]
     fn lifetime_from(&self, now: Tick) -> Tick {
         self.ttl.map_or(NEVER, |ttl| now + ttl)
+    }
+}
+
+/// Hands a name that readers own to the readers at the head of its queue too.
+#[inline(always)]
+fn admit_readers(entry: &mut Entry, lifetime: impl Fn() -> Tick, effects: &mut Effects) {
+    let mut deadline = None;
+    while entry.owner.is_shared()
+        && let Some(head) = entry.audience().queue.first_entry()
+        && head.key().is_shared()
+    {
+        let (ticket, signal) = head.remove_entry();
+        entry.add_reader(ticket, *deadline.get_or_insert_with(&lifetime));
+        effects.push(Effect::WakeWaiter(signal));
     }
 }

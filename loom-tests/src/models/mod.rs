@@ -13,7 +13,7 @@ use std::{
 use futures_util::FutureExt;
 use loom::thread::{self, JoinHandle};
 
-use crate::{entry::Tick, lease::LocalLease, locker::LocalLocker, shard::Shard};
+use crate::{lease::LocalLease, locker::LocalLocker, owner::Tick, shard::Shard};
 
 const NAME: &str = "a";
 const TTL: Tick = 100;

@@ -25,6 +25,11 @@ fn acquire(locker: &LocalLocker, name: &'static str) -> BoxFuture<'static, Local
     async move { locker.acquire(name).await.unwrap() }.boxed()
 }
 
+fn acquire_shared(locker: &LocalLocker, name: &'static str) -> BoxFuture<'static, LocalLease> {
+    let locker = locker.clone();
+    async move { locker.acquire_shared(name).await.unwrap() }.boxed()
+}
+
 /// A waiter that already has its place in the queue.
 async fn queue(locker: &LocalLocker, name: &'static str) -> BoxFuture<'static, LocalLease> {
     let mut waiter = acquire(locker, name);

@@ -1,7 +1,7 @@
 //! Random calls and clock steps, checked against a model that is too simple to be wrong.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -22,30 +22,46 @@ use tokio::{
 const NAMES: [&str; 3] = ["a", "b", "a name that is too long to be stored inline"];
 const TTL_MS: u64 = 8;
 
-/// The model of one name. Callers are numbers, and time is in milliseconds.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Id {
+    number: usize,
+    shared: bool,
+}
+
+/// The model of one name. Time is in milliseconds.
 #[derive(Default)]
 struct Lock {
-    owner: Option<usize>,
-    deadline: Option<u64>,
-    queue: VecDeque<usize>,
+    /// Each with its deadline.
+    owners: BTreeMap<Id, Option<u64>>,
+    queue: VecDeque<Id>,
     highest: Option<Fence>,
 }
 
 impl Lock {
-    fn pass_on(&mut self, deadline: Option<u64>) {
-        (self.owner, self.deadline) = (self.queue.pop_front(), deadline);
+    fn fits(&self, id: Id) -> bool {
+        self.owners.keys().all(|owner| owner.shared && id.shared)
     }
 
-    fn leave(&mut self, id: usize, deadline: Option<u64>) {
-        self.queue.retain(|waiter| *waiter != id);
-        if self.owner == Some(id) {
-            self.pass_on(deadline);
+    fn is_free_for(&self, id: Id) -> bool {
+        self.queue.is_empty() && self.fits(id)
+    }
+
+    fn pass_on(&mut self, deadline: Option<u64>) {
+        while let Some(&next) = self.queue.front().filter(|next| self.fits(**next)) {
+            self.queue.pop_front();
+            self.owners.insert(next, deadline);
         }
+    }
+
+    fn leave(&mut self, id: Id, deadline: Option<u64>) {
+        self.queue.retain(|waiter| *waiter != id);
+        self.owners.remove(&id);
+        self.pass_on(deadline);
     }
 }
 
 struct Caller {
-    id: usize,
+    id: Id,
     name: usize,
     state: State,
 }
@@ -84,32 +100,40 @@ impl World {
             self.now += 1;
             let lifetime = self.lifetime();
             for lock in &mut self.locks {
-                if lock.deadline == Some(self.now) {
-                    lock.pass_on(lifetime);
-                }
+                lock.owners
+                    .retain(|_, deadline| *deadline != Some(self.now));
+                lock.pass_on(lifetime);
             }
         }
     }
 
-    fn grant(&mut self, id: usize, name: usize, lease: LocalLease) -> State {
+    fn grant(&mut self, id: Id, name: usize, lease: LocalLease) -> State {
         let (lifetime, lock) = (self.lifetime(), &mut self.locks[name]);
         assert!(Some(lease.fence()) > lock.highest, "the fence did not rise");
-        (lock.owner, lock.deadline, lock.highest) = (Some(id), lifetime, Some(lease.fence()));
+        lock.owners.insert(id, lifetime);
+        lock.highest = Some(lease.fence());
         let released = false;
         State::Granted { lease, released }
     }
 
-    async fn try_acquire(&mut self, id: usize, name: usize) {
-        let lease = self.locker.try_acquire(NAMES[name]).await.unwrap();
-        assert_eq!(lease.is_some(), self.locks[name].owner.is_none());
+    async fn try_acquire(&mut self, id: Id, name: usize) {
+        let lease = match id.shared {
+            true => self.locker.try_acquire_shared(NAMES[name]).await.unwrap(),
+            false => self.locker.try_acquire(NAMES[name]).await.unwrap(),
+        };
+        assert_eq!(lease.is_some(), self.locks[name].is_free_for(id));
         if let Some(lease) = lease {
             let state = self.grant(id, name, lease);
             self.callers.push(Caller { id, name, state });
         }
     }
 
-    async fn acquire(&mut self, id: usize, name: usize) {
-        let state = State::Waiting(crate::acquire(&self.locker, NAMES[name]), Arc::default());
+    async fn acquire(&mut self, id: Id, name: usize) {
+        let waiter = match id.shared {
+            true => crate::acquire_shared(&self.locker, NAMES[name]),
+            false => crate::acquire(&self.locker, NAMES[name]),
+        };
+        let state = State::Waiting(waiter, Arc::default());
         self.act(Caller { id, name, state }, false).await;
     }
 
@@ -117,13 +141,13 @@ impl World {
     async fn act(&mut self, mut caller: Caller, release: bool) {
         let (id, lifetime) = (caller.id, self.lifetime());
         let lock = &mut self.locks[caller.name];
-        let owns = lock.owner == Some(id);
+        let owns = lock.owners.contains_key(&id);
         match &mut caller.state {
             State::Waiting(waiter, woken) => {
                 woken.0.store(false, Relaxed);
                 let waker = Waker::from(Arc::clone(woken));
                 let poll = waiter.poll_unpin(&mut Context::from_waker(&waker));
-                assert_eq!(poll.is_ready(), owns || lock.owner.is_none());
+                assert_eq!(poll.is_ready(), owns || lock.is_free_for(id));
                 match poll {
                     Poll::Ready(lease) => caller.state = self.grant(id, caller.name, lease),
                     Poll::Pending if lock.queue.contains(&id) => {}
@@ -138,7 +162,7 @@ impl World {
             State::Granted { lease, .. } => {
                 assert_eq!(lease.extend().await.is_ok(), owns);
                 if owns {
-                    lock.deadline = lifetime;
+                    lock.owners.insert(id, lifetime);
                 }
             }
         }
@@ -159,7 +183,7 @@ impl World {
             LockError::NotHeld { reason, .. } => reason,
             other => panic!("{other}"),
         });
-        let expected = match self.locks[caller.name].owner == Some(caller.id) {
+        let expected = match self.locks[caller.name].owners.contains_key(&caller.id) {
             true => None,
             false if *released => Some(Loss::Released),
             false => Some(Loss::Expired),
@@ -175,8 +199,8 @@ impl World {
                 State::Waiting(_, woken) => {
                     assert_eq!(woken.0.load(Relaxed), !lock.queue.contains(&caller.id));
                 }
-                State::Granted { lease, .. } if lock.owner == Some(caller.id) => {
-                    let expected = lock.deadline.map(Duration::from_millis);
+                State::Granted { lease, .. } if lock.owners.contains_key(&caller.id) => {
+                    let expected = lock.owners[&caller.id].map(Duration::from_millis);
                     let found = lease.deadliner().map(|lease| lease.deadline() - self.start);
                     assert_eq!(found, expected);
                 }
@@ -198,10 +222,14 @@ async fn run(seed: u64, ttl: Option<u64>) {
         locks: Default::default(),
         callers: Vec::new(),
     };
-    for id in 0..400 {
-        let name = rng.usize(..NAMES.len());
+    // From no readers to nearly all, and on fewer names for longer queues.
+    let (readers_in_six, names) = (rng.u8(..6), rng.usize(1..=NAMES.len()));
+    let longest_step = rng.u64(1..=TTL_MS + 2);
+    for number in 0..400 {
+        let shared = rng.u8(..6) < readers_in_six;
+        let (id, name) = (Id { number, shared }, rng.usize(..names));
         match (rng.u8(..12), rng.choice(0..world.callers.len())) {
-            (0 | 1, _) => world.step_clock(rng.u64(1..=TTL_MS + 2)).await,
+            (0 | 1, _) => world.step_clock(rng.u64(1..=longest_step)).await,
             (2, _) => world.try_acquire(id, name).await,
             (3 | 4, _) | (_, None) => world.acquire(id, name).await,
             (5, Some(index)) => world.check_loss(&world.callers[index]),
@@ -219,7 +247,7 @@ async fn run(seed: u64, ttl: Option<u64>) {
 
 #[tokio::test(start_paused = true)]
 async fn random_calls_match_the_reference_model() {
-    for seed in 0..200 {
+    for seed in 0..400 {
         let ttl = (seed % 5 != 0).then_some(TTL_MS);
         let outcome = tokio::spawn(run(seed, ttl)).await;
         assert!(outcome.is_ok(), "seed {seed} failed");
