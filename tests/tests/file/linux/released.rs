@@ -86,12 +86,7 @@ async fn neither_kind_starves_the_other() {
 async fn a_released_holder_wakes_a_new_waiter() {
     let sandbox = Sandbox::new();
     let mut holder = released_worker(&sandbox).await;
-    let patient = lock_file::FileLocker::builder(&sandbox.dir);
-    let locks = patient
-        .poll_interval(std::time::Duration::MAX)
-        .open()
-        .await
-        .unwrap();
+    let locks = sandbox.locker_that_never_polls().await;
     let held = fence(&mut holder, "acquire job").await;
     let (next, ()) = tokio::join!(cycle(&locks, "job", 1), async {
         until_queued(&locks, "job", 1).await;

@@ -2,13 +2,20 @@ use std::{
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
     path::Path,
+    time::Duration,
 };
 
+use lock_file::FileLocker;
 use lock_tests::child::Child;
 
 pub(crate) use crate::support::*;
 
 impl Sandbox {
+    pub(crate) async fn locker_that_never_polls(&self) -> FileLocker {
+        let builder = FileLocker::builder(&self.dir).poll_interval(Duration::MAX);
+        builder.open().await.unwrap()
+    }
+
     /// With a lock directory of this owner, group and mode.
     pub(crate) fn with_dir(owner: u32, group: u32, mode: u32) -> Self {
         let sandbox = Self::new();

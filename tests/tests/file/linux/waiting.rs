@@ -1,9 +1,18 @@
 //! What wakes a waiter, and what does not.
 
-use std::{fs, time::Duration};
+use std::{
+    fs,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
+use futures_util::future::try_join_all;
+use lock_core::Lease;
 use lock_tests::child::Child;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::support::*;
 use crate::order::{assert_served_in_order, queue_up};
@@ -68,8 +77,10 @@ async fn stopped_waiters_leave_the_rest_in_order_and_keep_their_places() {
 #[tokio::test]
 async fn a_release_wakes_a_waiter_before_its_next_poll() {
     let sandbox = Sandbox::new();
-    let patient = lock_file::FileLocker::builder(&sandbox.dir).poll_interval(Duration::MAX);
-    let (locks, mut holder) = (patient.open().await.unwrap(), sandbox.worker().await);
+    let (locks, mut holder) = (
+        sandbox.locker_that_never_polls().await,
+        sandbox.worker().await,
+    );
     fence(&mut holder, "acquire job").await;
     tokio::join!(cycle(&locks, "job", 1), async {
         until_queued(&locks, "job", 1).await;
@@ -85,12 +96,53 @@ async fn a_holders_death_wakes_each_waiter_before_its_next_poll() {
     fence(&mut holder, "acquire job").await;
     let mut waits = Vec::new();
     for ahead in 0..4 {
-        let patient = lock_file::FileLocker::builder(&sandbox.dir).poll_interval(Duration::MAX);
-        let patient = patient.open().await.unwrap();
+        let patient = sandbox.locker_that_never_polls().await;
         waits.push(tokio::spawn(async move { cycle(&patient, "job", 1).await }));
         until_queued(&locks, "job", ahead + 1).await;
     }
     holder.kill().await;
-    let fences = futures_util::future::try_join_all(waits).await.unwrap();
+    let fences = try_join_all(waits).await.unwrap();
     assert!(fences.is_sorted(), "{fences:?}");
+}
+
+/// Nobody polls, so a wake-up that is lost leaves its waiter asleep for good.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn no_wake_up_is_lost_among_waits_tries_and_cancellations() {
+    for mode in [0o700, 0o770] {
+        let sandbox = Sandbox::new();
+        fs::create_dir(&sandbox.dir).unwrap();
+        chmod(&sandbox.dir, mode);
+        let (mut lockers, last) = (Vec::new(), Arc::new(AtomicU64::new(0)));
+        for _ in 0..6 {
+            lockers.push(sandbox.locker_that_never_polls().await);
+        }
+        let mut random = fastrand::Rng::with_seed(11);
+        for _ in 0..150 {
+            let calls = lockers.iter().map(|locks| {
+                let (locks, last, mut random) = (locks.clone(), Arc::clone(&last), random.fork());
+                tokio::spawn(async move {
+                    for _ in 0..random.usize(..3) {
+                        let patience = Duration::from_micros(random.u64(..2000));
+                        let lease = match random.u32(..4) {
+                            0 => locks.try_acquire("job").await.unwrap(),
+                            1 => (timeout(patience, locks.acquire("job")).await.ok())
+                                .map(Result::unwrap),
+                            _ => Some(soon(locks.acquire("job")).await.unwrap()),
+                        };
+                        let Some(lease) = lease else { continue };
+                        let fence = lease.fence().get();
+                        assert!(last.swap(fence, SeqCst) < fence);
+                        if random.u32(..4) == 0 {
+                            sleep(Duration::from_millis(1)).await;
+                        }
+                        assert_eq!(last.load(SeqCst), fence, "two held the name");
+                    }
+                })
+            });
+            try_join_all(calls).await.unwrap();
+        }
+        cycle(&lockers[0], "job", 1).await;
+        drop(lockers);
+        eventually(|| leftovers(&sandbox).is_empty()).await;
+    }
 }

@@ -309,7 +309,33 @@ impl Dir {
     }
 }
 
+/// Opens a resolved path. On Linux that goes part by part, so that the owner of one cannot lead
+/// root astray by swapping it for a symlink. Elsewhere it would take the right to read each part.
 fn open_handle(path: PathBuf) -> Result<OpenFile> {
-    let fd = fs::open(&path, ALWAYS | OFlags::DIRECTORY, Mode::empty());
+    let flags = ALWAYS | OFlags::DIRECTORY;
+    #[cfg(target_os = "linux")]
+    let fd = {
+        let step = |dir, part| openat(dir, part, flags | OFlags::PATH, Mode::empty());
+        let root = fs::open("/", flags | OFlags::PATH, Mode::empty());
+        let found = root.and_then(|root| path.iter().skip(1).try_fold(root, step));
+        found.and_then(|dir| openat(dir, ".", flags, Mode::empty()))
+    };
+    #[cfg(not(target_os = "linux"))]
+    let fd = fs::open(&path, flags, Mode::empty());
     OpenFile::new(fd.map_err(|errno| Failure::new(&path, errno))?, path)
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_resolved_path_is_not_opened_through_a_symlink_that_has_appeared_since() {
+        let scratch = tempfile::tempdir().unwrap();
+        let root = scratch.path().canonicalize().unwrap();
+        std::fs::create_dir_all(root.join("real/locks")).unwrap();
+        std::os::unix::fs::symlink("real", root.join("link")).unwrap();
+        assert!(Dir::open_exact(root.join("real/locks")).is_ok());
+        assert!(Dir::open_exact(root.join("link/locks")).is_err());
+    }
 }
