@@ -59,7 +59,7 @@ impl FileLocker {
     }
 
     /// [`Locker::try_acquire`] without boxing, and as cancel safe. If the lock is free but other
-    /// processes wait for it, each of them gets up to 50 ms to take it first.
+    /// processes wait for it, they get to take it first, and up to a second if they are stopped.
     ///
     /// # Errors
     ///

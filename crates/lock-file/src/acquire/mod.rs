@@ -26,7 +26,7 @@ use crate::{
 const UNSETTLED_PAUSE: Duration = Duration::from_millis(1);
 
 /// When `try_acquire` takes an unsettled lock for a held one: a process was stopped as it removed
-/// the file, or a great many as they waited.
+/// the file, or several as they waited.
 const UNSETTLED_LIMIT: Duration = Duration::from_secs(1);
 
 /// What came of trying a name's idle file.
@@ -50,14 +50,13 @@ pub(crate) async fn wait_for(
     let mut request = Request::new(store, name, lock, true);
     let (mut guard, mut watch) = (CancelGuard::default(), None);
     loop {
-        let refusal;
-        (request, refusal) = match attempt(store, request, guard, watch).await? {
+        request = match attempt(store, request, guard, watch).await? {
             Ok(grant) => return Ok(grant),
-            Err(refused) => refused,
+            Err((request, _)) => request,
         };
         waiting();
         guard = CancelGuard::default();
-        watch = waiting::until_news(store, &mut request, &guard.0, refusal).await?;
+        watch = waiting::until_news(store, &mut request, &guard.0).await?;
     }
 }
 

@@ -24,7 +24,6 @@ pub(super) struct Request {
 /// With a block, the pending lock is locked.
 pub(super) type Outcome = std::result::Result<Block, Refusal>;
 
-#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Refusal {
     /// Somebody else has the lock.
     Busy,
@@ -139,6 +138,10 @@ impl Request {
             lock.stall.saw_taken(Instant::now());
         }
         Ok(!lock.file.in_place()?)
+    }
+
+    pub(super) fn is_first(&self) -> bool {
+        self.place.as_ref().is_some_and(|place| place.ahead() == 0)
     }
 
     pub(super) fn watched(&self) -> Vec<(&Path, Changes)> {

@@ -4,10 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::{
-    pending_lock::PendingLock,
-    request::{Refusal, Request},
-};
+use super::{pending_lock::PendingLock, request::Request};
 use crate::{failure::Result, os::Watch, store::Store};
 
 /// The sleeps after a change that brought no news. A dying process's files are reported closed
@@ -32,7 +29,6 @@ pub(super) async fn until_news(
     store: &Store,
     request: &mut Request,
     pending: &PendingLock,
-    refusal: Refusal,
 ) -> Result<Option<Watch>> {
     // Watch, then check.
     let watch = store.watcher.watch(&request.watched());
@@ -45,9 +41,11 @@ pub(super) async fn until_news(
             .get(looks)
             .map_or(longest, |it: &Duration| longest.min(*it))
     };
-    let mut looks = match refusal {
-        Refusal::Busy => RECHECKS.len(),
-        Refusal::Unsettled => 0,
+    // A waiter that is not first may have met another's look at a lock that is free.
+    let mut looks = if request.is_first() {
+        RECHECKS.len()
+    } else {
+        1
     };
     let (mut due, mut overdue) = (Instant::now() + pause(looks), false);
     while !request.has_news(pending, overdue)? {

@@ -101,14 +101,16 @@ async fn new_waiters_keep_their_order_through_a_released_waiter_and_its_sweep() 
     let (mut old, locks) = (released_worker(&sandbox).await, sandbox.locker().await);
     let lease = locks.acquire("job").await.unwrap();
     let mut waiters = queue_up(&sandbox, &locks, 5).await;
-    old.send("cycle job 1").await;
+    tell(&mut old, "start waiting job").await;
     let filler = |n: u32| sandbox.dir.join(format!("{n:064x}.lock"));
     (0..200).for_each(|n| fs::write(filler(n), "").unwrap());
     released_worker(&sandbox).await;
     assert!(!filler(0).exists(), "the directory was not swept");
+    tell(&mut old, "abort").await;
+    until_queued(&locks, "job", 5).await;
     lease.release().await.unwrap();
-    assert_served_in_order(&mut waiters).await;
-    assert!(old.recv().await.parse::<u64>().unwrap() > lease.fence().get());
+    let last = assert_served_in_order(&mut waiters).await;
+    assert!(fence(&mut old, "cycle job 1").await > last);
 }
 
 #[tokio::test]

@@ -45,7 +45,8 @@ async fn waiters_behind_a_long_hold_seldom_wake() {
     sleep(Duration::from_secs(2)).await;
     let woken = waiters.iter().map(sleeps).sum::<u64>() - before;
     let each_second = woken as f64 / 3.0 / start.elapsed().as_secs_f64();
-    assert!(each_second < 10.0, "{each_second} times a second");
+    // One look wakes several of a runtime's threads.
+    assert!(each_second < 40.0, "{each_second} times a second");
 }
 
 #[tokio::test]
