@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use lock_core::Locker;
+use lock_core::{Locker, MarkStore, SharedLocker};
 
 /// How the suite reaches a backend. Each case creates its own fixture, on its own runtime.
 ///
@@ -46,6 +46,18 @@ pub trait Fails: Fixture {
 
     /// Undoes [`fail`](Self::fail).
     fn recover(&self, name: &str) -> impl Future<Output = ()>;
+}
+
+/// For the group `shared`: the backend has shared leases.
+pub trait Shares: Fixture {
+    /// As [`locker`](Fixture::locker).
+    fn shared_locker(&self) -> impl Future<Output = impl SharedLocker + 'static>;
+}
+
+/// For the group `marks`: the backend stores the marks of periodic jobs.
+pub trait KeepsMarks: Fixture {
+    /// As [`locker`](Fixture::locker).
+    fn mark_store(&self) -> impl Future<Output = impl MarkStore + 'static>;
 }
 
 /// For the group `leftovers`: what the backend keeps for each name can be counted.

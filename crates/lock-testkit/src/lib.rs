@@ -41,6 +41,9 @@
 //! | `loss` | [`Loses`] | take a lock from a live holder |
 //! | `failure` | [`Fails`] | make an attempt fail in the backend |
 //! | `leftovers` | [`Counts`] | count what the backend keeps |
+//! | `shared` | [`Shares`] | build a locker with shared leases |
+//! | `marks` | [`KeepsMarks`] | build a locker that stores the marks of `once_per` |
+//! | `shared_expiry`, `shared_loss`, `marks_loss` | those of both groups | do both |
 
 #![forbid(unsafe_code)]
 
@@ -48,7 +51,7 @@ mod fixture;
 mod kit;
 mod suite;
 
-pub use fixture::{Counts, Expires, Fails, Fixture, Loses};
+pub use fixture::{Counts, Expires, Fails, Fixture, KeepsMarks, Loses, Shares};
 #[doc(hidden)]
 pub use kit::{Kit, LONG_TTL, run};
 
@@ -63,4 +66,6 @@ pub mod cases {
     pub mod leases;
     pub mod leftovers;
     pub mod loss;
+    pub mod marks;
+    pub mod shared;
 }

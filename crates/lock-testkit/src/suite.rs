@@ -107,6 +107,50 @@ macro_rules! suite {
             a_failure_is_not_reported_as_contention
         );
     };
+    (@shared $attrs:tt $fixture:ty) => {
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, shared:
+            readers_exclude_writers_until_the_last_has_gone
+            a_writer_excludes_readers_and_then_lets_all_in
+            a_released_reader_frees_nothing_of_another
+            a_readers_fence_lies_between_the_writers
+            readers_and_writers_are_served_in_order
+            a_reader_does_not_pass_a_waiting_writer
+            a_cancelled_writer_lets_the_readers_behind_it_in
+            busy_writers_do_not_starve_a_reader
+            competing_readers_never_overlap_a_writer
+            a_shared_acquire_can_be_dropped_at_every_poll
+            a_reader_dropped_around_the_release_holds_nothing
+            readers_keep_the_name_rule
+        );
+    };
+    (@shared_expiry $attrs:tt $fixture:ty) => {
+        $crate::suite!(@cases $attrs $fixture, <$fixture as $crate::Expires>::TTL, shared:
+            each_reader_expires_on_its_own
+            an_expired_writer_lets_the_readers_in
+        );
+    };
+    (@shared_loss $attrs:tt $fixture:ty) => {
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, shared:
+            a_lost_reader_is_told_and_cannot_disturb_the_writer
+        );
+    };
+    (@marks $attrs:tt $fixture:ty) => {
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, marks:
+            a_mark_outlives_its_locker_and_only_rises
+            each_name_has_its_own_mark
+            a_stale_holder_cannot_raise_the_mark
+            once_per_runs_once_among_many_callers
+            once_per_skips_a_job_that_is_running
+            a_failed_or_cancelled_run_leaves_the_period_open
+            once_per_runs_again_in_a_later_period
+            a_mark_far_in_the_future_is_an_error
+        );
+    };
+    (@marks_loss $attrs:tt $fixture:ty) => {
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, marks:
+            a_lost_run_leaves_the_period_open
+        );
+    };
     (@leftovers $attrs:tt $fixture:ty) => {
         $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, leftovers:
             entries_follow_the_names_in_use

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use lock_core::Locker;
+use lock_core::{Locker, MarkStore, SharedLocker};
 use lock_local::LocalLocker;
-use lock_testkit::{Expires, Fixture, suite};
+use lock_testkit::{Expires, Fixture, KeepsMarks, Shares, suite};
 
 struct Local<const EXPIRES: bool, const PAUSED: bool>(LocalLocker);
 
@@ -25,8 +25,20 @@ impl<const EXPIRES: bool, const PAUSED: bool> Fixture for Local<EXPIRES, PAUSED>
     }
 }
 
+impl<const EXPIRES: bool, const PAUSED: bool> Shares for Local<EXPIRES, PAUSED> {
+    async fn shared_locker(&self) -> impl SharedLocker + 'static {
+        self.0.clone()
+    }
+}
+
+impl<const EXPIRES: bool, const PAUSED: bool> KeepsMarks for Local<EXPIRES, PAUSED> {
+    async fn mark_store(&self) -> impl MarkStore + 'static {
+        self.0.clone()
+    }
+}
+
 impl Expires for Local<true, true> {}
 
-suite! { mod expiring for Local<true, true>: expiry }
-suite! { mod without_expiry for Local<false, true> }
-suite! { mod on_two_threads for Local<true, false> }
+suite! { mod expiring for Local<true, true>: expiry, shared, shared_expiry, marks }
+suite! { mod without_expiry for Local<false, true>: shared, marks }
+suite! { mod on_two_threads for Local<true, false>: shared, marks }
