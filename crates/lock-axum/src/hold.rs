@@ -1,49 +1,15 @@
-//! The life of one request's lease, from the first try to the release.
+//! The life of one request's lease, from the grant to the release.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::{BoxFuture, poll_immediate};
-use lock_core::{Lease, LockError, Locker, Result, backend::while_held};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use lock_core::{Lease, LockError, Result, backend::while_held};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::{LockRejection, locked::Grant};
 
 /// The time that the backend has to answer where the layer's own limits would leave it none.
-const ONE_ANSWER: Duration = Duration::from_secs(1);
-
-/// Takes `name` within `wait`.
-pub(crate) async fn acquire(
-    locker: &dyn Locker,
-    name: &str,
-    wait: Duration,
-) -> Result<Box<dyn Lease>> {
-    let (busy, hung) = (
-        || LockError::timed_out(name, wait),
-        || no_answer("acquire", name),
-    );
-    if wait.is_zero() {
-        let answer = timeout(ONE_ANSWER, locker.try_acquire(name)).await;
-        return answer.map_err(|_| hung())??.ok_or_else(busy);
-    }
-    let mut acquire = locker.acquire(name);
-    if let Some(lease) = poll_immediate(&mut acquire).await {
-        return lease;
-    }
-    // Beside the wait, which keeps its place, one try tells a busy lock from a hung backend.
-    let (mut probe, mut answered) = (locker.try_acquire(name), false);
-    let mut limit = pin!(sleep(wait));
-    loop {
-        tokio::select! {
-            biased;
-            lease = &mut acquire => return lease,
-            answer = &mut probe, if !answered => match answer? {
-                Some(lease) => return Ok(lease),
-                None => answered = true,
-            },
-            () = &mut limit => return Err(if answered { busy() } else { hung() }),
-        }
-    }
-}
+pub(crate) const ONE_ANSWER: Duration = Duration::from_secs(1);
 
 /// A lease, with the time by which it must end.
 pub(crate) struct Hold {
@@ -93,6 +59,14 @@ impl Hold {
         outcome.and_then(|value| released.map(|()| value))
     }
 
+    /// Frees the lock of a request that found all `limit` places for handlers taken.
+    pub(crate) async fn turn_away(self, limit: usize) -> LockRejection {
+        // No handler has started, so a release that fails changes nothing for the client.
+        let _ = timeout(ONE_ANSWER, self.lease.release()).await;
+        let cause = format!("the layer is running {limit} handlers, which is its `max_handlers`");
+        LockRejection::refused(LockError::at_capacity(self.lease.name(), limit, cause))
+    }
+
     async fn ask(
         &self,
         operation: &'static str,
@@ -102,7 +76,8 @@ impl Hold {
             Some(answer) => answer,
             None => {
                 let deadline = self.until.max(Instant::now() + ONE_ANSWER);
-                let answer = timeout_at(deadline, call).await;
+                // Boxed, to keep a timer out of the future of every request.
+                let answer = Box::pin(timeout_at(deadline, call)).await;
                 answer.unwrap_or_else(|_| Err(no_answer(operation, self.lease.name())))
             }
         };
@@ -120,6 +95,6 @@ impl Drop for Hold {
     }
 }
 
-fn no_answer(operation: &'static str, name: &str) -> LockError {
+pub(crate) fn no_answer(operation: &'static str, name: &str) -> LockError {
     LockError::backend_failed(operation, name, "the backend did not answer in time")
 }

@@ -19,12 +19,16 @@
 
 #![forbid(unsafe_code)]
 
+mod acquire;
 mod body;
+mod budget;
 mod hold;
 mod layer;
 mod locked;
 mod rejection;
 mod service;
+mod upload;
+mod waiters;
 
 pub use layer::LockLayer;
 pub use locked::Locked;

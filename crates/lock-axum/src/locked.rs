@@ -6,7 +6,10 @@ use std::{
     },
 };
 
-use axum::{extract::FromRequestParts, http::request::Parts};
+use axum::{
+    extract::{FromRequestParts, OptionalFromRequestParts},
+    http::request::Parts,
+};
 use lock_core::{Fence, LockError, Loss};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -19,7 +22,9 @@ use crate::LockRejection;
 /// into a streaming body or a task keeps the lock until the last is dropped, or until
 /// [`max_hold`](crate::LockLayer::max_hold).
 ///
-/// Extraction fails with [`LockRejection::MissingLayer`] on a route without the layer.
+/// Extraction fails with [`LockRejection::MissingLayer`] on a route without the layer. Behind
+/// [`LockLayer::optional`](crate::LockLayer::optional), take `Option<Locked>`, which is `None` if no
+/// layer holds a lock for the request.
 pub struct Locked {
     grant: Arc<Grant>,
     outer: Option<Box<Locked>>,
@@ -32,6 +37,19 @@ impl Locked {
             grant: Arc::clone(grant),
             outer: grant.outer.as_ref().map(Self::new).map(Box::new),
         }
+    }
+
+    fn of(request: &Parts) -> Result<Option<Self>, LockRejection> {
+        let Some(locked) = request.extensions.get().map(Self::new) else {
+            return Ok(None);
+        };
+        // A request can be put aside, and outlive its lock.
+        if locked.grant.has_ended() {
+            let over =
+                LockError::not_held("extract", locked.name(), locked.fence(), Loss::Released);
+            return Err(LockRejection::Lost(over).logged(Some(locked.name())));
+        }
+        Ok(Some(locked))
     }
 
     /// The name that was locked.
@@ -81,15 +99,15 @@ impl<S: Sync> FromRequestParts<S> for Locked {
     type Rejection = LockRejection;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, LockRejection> {
-        let grant = parts.extensions.get();
-        let locked = Self::new(grant.ok_or_else(|| LockRejection::MissingLayer.logged(None))?);
-        // A request can be put aside, and outlive its lock.
-        if locked.grant.has_ended() {
-            let over =
-                LockError::not_held("extract", locked.name(), locked.fence(), Loss::Released);
-            return Err(LockRejection::Lost(over).logged(Some(locked.name())));
-        }
-        Ok(locked)
+        Self::of(parts)?.ok_or_else(|| LockRejection::MissingLayer.logged(None))
+    }
+}
+
+impl<S: Sync> OptionalFromRequestParts<S> for Locked {
+    type Rejection = LockRejection;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Option<Self>, LockRejection> {
+        Self::of(parts)
     }
 }
 

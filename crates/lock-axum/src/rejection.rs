@@ -11,11 +11,13 @@ use lock_core::LockError;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum LockRejection {
-    /// 409, with `Retry-After`: another held the lock for the whole wait.
+    /// 409, with `Retry-After`: another held the lock for the whole wait, or the request
+    /// could not wait within the layer's bounds.
     #[error("the resource is busy")]
     Busy,
 
-    /// 503, with `Retry-After`: the backend failed, or did not answer within the wait.
+    /// 503, with `Retry-After`: the backend failed or did not answer within the wait. Or, with
+    /// [`LockError::AtCapacity`], the locker had no room for the lock or the layer for the handler.
     #[error("the lock service is unavailable")]
     Unavailable(#[source] LockError),
 
@@ -31,7 +33,8 @@ pub enum LockRejection {
     #[error("the lock was held too long; the request may have taken effect")]
     HeldTooLong,
 
-    /// 500: a handler asked for [`Locked`](crate::Locked) on a route without the layer.
+    /// 500: a handler asked for [`Locked`](crate::Locked) on a route without the layer, or
+    /// for a request that an optional layer did not lock.
     #[error("the handler extracts `Locked`, but its route has no `LockLayer`")]
     MissingLayer,
 }

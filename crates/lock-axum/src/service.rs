@@ -5,12 +5,14 @@ use std::{
     fmt,
     future::{poll_fn, ready},
     panic::{AssertUnwindSafe, resume_unwind},
+    pin::pin,
     sync::Arc,
     task::{Context, Poll},
     thread,
 };
 
 use axum::{
+    body::Body,
     extract::{FromRequestParts, Request},
     http::{Method, StatusCode},
     response::{IntoResponse, Response},
@@ -26,9 +28,7 @@ use tower_service::Service;
 use tracing::Instrument;
 
 use crate::{
-    LockLayer, LockRejection, body,
-    hold::{Hold, acquire},
-    locked::Grant,
+    LockLayer, LockRejection, acquire::Acquire, body, budget::Share, hold::Hold, locked::Grant,
 };
 
 /// The service that [`LockLayer`] makes. It is always ready: a request claims capacity in the
@@ -63,14 +63,25 @@ where
 
     fn call(&mut self, request: Request) -> Self::Future {
         let route = Arc::clone(&self.0);
-        let (mut parts, body) = request.into_parts();
+        let (mut parts, mut body) = request.into_parts();
         Box::pin(async move {
             let Route { layer, inner } = &*route;
             let name = match X::from_request_parts(&mut parts, &layer.state).await {
                 Ok(extracted) => (layer.name)(extracted),
                 Err(rejection) => return Ok(rejection.into_response()),
             };
-            let lease = match acquire(&*layer.locker, &name, layer.wait).await {
+            let Some(name) = name else {
+                let request = Request::from_parts(parts, body);
+                return Ok(Box::pin(call(inner.clone(), request)).await);
+            };
+            let mut upload = layer.uploads.adopt(parts.version, &mut body);
+            let acquire = Acquire {
+                locker: &*layer.locker,
+                name: &name,
+                wait: layer.wait,
+                waiters: &layer.waiters,
+            };
+            let lease = match acquire.run(upload.as_deref_mut()).await {
                 Ok(lease) => lease,
                 Err(error) => return Ok((layer.reject)(LockRejection::refused(error))),
             };
@@ -79,15 +90,26 @@ where
             let outer = outer.filter(|outer| !outer.has_ended());
             let stacked = outer.is_some();
             let hold = Hold::new(name, lease, outer, layer.max_hold);
+            // Only now, or the waiters for one name would take the places that other names need.
+            let Some(place) = layer.handlers.take(1) else {
+                drop(upload);
+                let rejection = Box::pin(hold.turn_away(layer.handlers.limit())).await;
+                return Ok((layer.reject)(rejection));
+            };
             parts.extensions.insert(Arc::clone(&hold.grant));
-            let mut handler = Box::pin(handle(inner.clone(), Request::from_parts(parts, body)));
+            let request = Request::from_parts(parts, upload.map_or(body, Body::new));
+            let mut handler = Box::pin(handle(inner.clone(), request, place));
 
             let outcome = match poll_immediate(&mut handler).await {
                 // A handler that never waits needs no task and no timer.
                 Some(Ok(response)) if !hold.grant.is_kept() => hold.end(Ok(response)).await,
                 first_poll => {
                     let handler = match first_poll {
-                        Some(done) => ready(done).left_future(),
+                        Some(done) => {
+                            // One that panicked still has its place.
+                            drop(handler);
+                            ready(done).left_future()
+                        }
                         None => handler.right_future(),
                     };
                     let rest = finish(handler, hold, layer.tracker.clone());
@@ -107,22 +129,34 @@ where
     }
 }
 
-/// Calls the inner service, and catches its panic.
-fn handle<S>(mut inner: S, request: Request) -> impl Future<Output = thread::Result<Response>>
+async fn call<S>(mut inner: S, request: Request) -> Response
+where
+    S: Service<Request, Response: IntoResponse, Error = Infallible>,
+{
+    let Ok(()) = poll_fn(|cx| inner.poll_ready(cx)).await;
+    let Ok(response) = inner.call(request).await;
+    response.into_response()
+}
+
+/// Calls the inner service, and catches its panic. The place is free before the lock is, so that
+/// the next holder finds it.
+fn handle<S>(
+    inner: S,
+    request: Request,
+    place: Share,
+) -> impl Future<Output = thread::Result<Response>>
 where
     S: Service<Request, Response: IntoResponse, Error = Infallible>,
 {
     let is_head = request.method() == Method::HEAD;
-    let handler = async move {
-        let Ok(()) = poll_fn(|cx| inner.poll_ready(cx)).await;
-        let Ok(response) = inner.call(request).await;
-        let mut response = response.into_response();
+    let handler = call(inner, request).map(move |mut response| {
+        drop(place);
         let bodiless = [StatusCode::NO_CONTENT, StatusCode::NOT_MODIFIED];
         if is_head || bodiless.contains(&response.status()) {
             body::discard_stream(&mut response);
         }
         response
-    };
+    });
     AssertUnwindSafe(handler).catch_unwind()
 }
 
@@ -132,7 +166,10 @@ async fn finish(
     hold: Hold,
     tracker: Option<TaskTracker>,
 ) -> Result<Response, LockRejection> {
-    let response = match hold.during(handler).await {
+    // By reference, since each future that it passes through would make room for a copy. The block
+    // drops the handler before the lock is freed.
+    let outcome = { hold.during(pin!(handler)).await };
+    let response = match outcome {
         Ok(Ok(response)) => response,
         Ok(Err(panic)) => {
             // Awaited, so that the lock is free before an outer layer answers for the panic.

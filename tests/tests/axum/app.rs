@@ -20,6 +20,8 @@ use tokio::{
     time::timeout,
 };
 
+use crate::http2::Connection;
+
 /// Awaits what must happen, and fails the test where it would hang.
 pub(crate) async fn soon<T>(event: impl IntoFuture<Output = T>) -> T {
     timeout(PATIENCE, event).await.expect("it happens")
@@ -85,6 +87,11 @@ impl App {
         socket
     }
 
+    /// Opens a connection that many requests can share.
+    pub(crate) async fn http2(&self) -> Connection {
+        Connection::open(self.address).await
+    }
+
     /// Waits until the server is working on exactly `count` requests.
     pub(crate) async fn until_in_flight(&self, count: usize) {
         soon(self.in_flight.clone().wait_for(|now| *now == count))
@@ -148,7 +155,7 @@ impl Script {
             assert!(calls.send((lock, Handler(respond))).is_ok());
             response.await.expect("the test asked for a panic")
         };
-        (get(handler), Self(script))
+        (get(handler.clone()).post(handler), Self(script))
     }
 
     /// The next call, with its `Locked` kept by the test as a task would keep it.

@@ -2,11 +2,15 @@
 
 mod app;
 mod backend;
+mod bounds;
 mod clients;
 mod handlers;
+mod http2;
 mod layering;
+mod optional;
 mod rejections;
 mod streams;
+mod uploads;
 
 /// Runs each of the named cases, which take a `Backend`, on every backend.
 macro_rules! on_every_backend {

@@ -2,12 +2,20 @@
 
 use std::{future::pending, sync::Arc, time::Duration};
 
-use axum::{extract::Path, http::StatusCode, routing::get};
-use lock_axum::{LockLayer, Locked};
-use lock_core::{Lease, Locker, Result};
+use axum::{
+    Router,
+    body::Body,
+    extract::Path,
+    http::{Request, StatusCode},
+    routing::get,
+};
+use lock_axum::{LockLayer, LockRejection::Unavailable, Locked};
+use lock_core::{Lease, LockError, Locker, Result};
+use tokio::{sync::Notify, task::JoinHandle, time::Instant};
+use tower_service::Service;
 
 use crate::{
-    app::App,
+    app::{App, soon},
     backend::{Backend, Store},
     on_every_backend,
 };
@@ -74,22 +82,8 @@ async fn a_release_that_postgres_never_confirms_is_500() {
     app.fetch("7").await.assert_rejected(500);
 }
 
-/// A backend that never answers.
-struct Hung;
-
-#[async_trait::async_trait]
-impl Locker for Hung {
-    async fn acquire(&self, _: &str) -> Result<Box<dyn Lease>> {
-        pending().await
-    }
-
-    async fn try_acquire(&self, _: &str) -> Result<Option<Box<dyn Lease>>> {
-        pending().await
-    }
-}
-
 fn hung_layer() -> LockLayer<Path<u64>> {
-    LockLayer::new(Arc::new(Hung), |_| "account").wait(Duration::MAX)
+    LockLayer::new(Arc::new(HangsAt(Instant::now())), |_| "account").wait(Duration::MAX)
 }
 
 #[tokio::test]
@@ -97,6 +91,113 @@ async fn the_wait_ends_when_the_backend_hangs() {
     for wait in [Duration::ZERO, BRIEFLY] {
         let (app, _) = App::scripted(hung_layer().wait(wait)).await;
         app.fetch("7").await.assert_rejected(503);
+    }
+}
+
+/// A backend with no room, until the test makes some.
+struct Full {
+    locker: Arc<dyn Locker>,
+    refused: Notify,
+    room: Notify,
+}
+
+#[async_trait::async_trait]
+impl Locker for Full {
+    async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>> {
+        self.room.notified().await;
+        self.locker.acquire(name).await
+    }
+
+    async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
+        self.refused.notify_one();
+        Err(LockError::at_capacity(name, 1, "it is full"))
+    }
+}
+
+fn full_layer() -> (LockLayer<Path<u64>>, Arc<Full>) {
+    let full = Arc::new(Full {
+        locker: Backend::local().locker,
+        refused: Notify::new(),
+        room: Notify::new(),
+    });
+    (LockLayer::new(full.clone(), |_| "account"), full)
+}
+
+#[tokio::test]
+async fn a_locker_that_stays_full_is_503() {
+    for wait in [Duration::ZERO, BRIEFLY] {
+        let layer = full_layer().0.wait(wait).on_rejection(|rejection| {
+            let full = matches!(rejection, Unavailable(LockError::AtCapacity { .. }));
+            assert!(full, "{rejection:?}");
+            rejection
+        });
+        let (app, _) = App::scripted(layer).await;
+        app.http2().await.fetch("7").await.assert_rejected(503);
+    }
+}
+
+/// Calls a route in memory, since a paused clock does not wait for sockets.
+fn call(layer: LockLayer<Path<u64>>) -> JoinHandle<StatusCode> {
+    let mut app: Router = Router::new().route("/{id}", get("done").route_layer(layer));
+    let response = app.call(Request::get("/7").body(Body::empty()).unwrap());
+    tokio::spawn(async { response.await.unwrap().status() })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_try_does_not_end_the_wait_for_room() {
+    let (layer, full) = full_layer();
+    let status = call(layer);
+    soon(full.refused.notified()).await;
+    full.room.notify_one();
+    assert_eq!(status.await.unwrap(), 200);
+}
+
+/// A backend whose locks are all held, and that answers until the given time.
+struct HangsAt(Instant);
+
+#[async_trait::async_trait]
+impl Locker for HangsAt {
+    async fn acquire(&self, _: &str) -> Result<Box<dyn Lease>> {
+        pending().await
+    }
+
+    async fn try_acquire(&self, _: &str) -> Result<Option<Box<dyn Lease>>> {
+        if Instant::now() >= self.0 {
+            pending::<()>().await;
+        }
+        Ok(None)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_hangs_during_the_wait_is_503() {
+    for (seconds, status) in [(3, 503), (6, 409)] {
+        let start = Instant::now();
+        let locker = Arc::new(HangsAt(start + Duration::from_secs(seconds)));
+        let layer = LockLayer::new(locker, |_| "account");
+        assert_eq!(call(layer).await.unwrap(), status);
+        assert_eq!(start.elapsed(), Duration::from_secs(5));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_silent_postgres_is_503_behind_an_earlier_request_too() {
+    let backend = Backend::postgres().await;
+    let Store::Server(proxy) = &backend.store else {
+        unreachable!()
+    };
+    proxy.silence();
+    is_503_behind_an_earlier_request(&backend).await;
+}
+
+async fn is_503_behind_an_earlier_request(backend: &Backend) {
+    let (patient, _) = App::scripted(backend.layer()).await;
+    let _earlier = patient.get("7");
+    patient.until_in_flight(1).await;
+    for wait in [BRIEFLY, Duration::ZERO] {
+        let (app, _) = App::scripted(backend.layer().wait(wait)).await;
+        app.http2().await.fetch("7").await.assert_rejected(503);
     }
 }
 
