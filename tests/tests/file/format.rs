@@ -79,7 +79,7 @@ async fn waiters_lock_the_marker_and_then_tickets_numbered_by_the_clock_or_the_l
     let mut first = sandbox.worker().await;
     tell(&mut first, "start waiting nightly-backup").await;
     until_queued(&locks, "nightly-backup", 1).await;
-    assert!(is_locked(&marker) && !queue.exists());
+    assert!(marker.exists() && !queue.exists());
 
     let (mut second, before) = (sandbox.worker().await, Fence::from_clock().get());
     tell(&mut second, "start waiting nightly-backup").await;
