@@ -107,11 +107,6 @@ async fn a_waiter_beyond_the_bound_that_holds_up_nobody_waits_on(backend: Backen
     let (mut stream, reply) = app.http2().await.start(post("7"), false);
     send(&mut stream, data.split_to(2 * MIB + 256 * KIB)).await;
     stream.send_data(data, true).unwrap();
-    app.http2()
-        .await
-        .upload("8", self::data(MIB))
-        .await
-        .assert_ok("1048576");
     drop(held);
     reply.await.assert_ok("8388608");
 }
@@ -223,6 +218,28 @@ async fn memory_is_bounded_for_a_request_a_name_and_the_layer() {
             assert!(waiter.await.is_err());
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_makes_way_only_once_a_handlers_body_stalls() {
+    let backend = Backend::local();
+    let _held = backend.take().await;
+    let layer = backend.layer().max_buffered(0, 0);
+    let chunk = || io::Result::Ok("chunk");
+    let waiter = call(&layer, 7, Body::from_stream(stream::repeat_with(chunk))).await;
+    let slow = stream::repeat_with(chunk).take(30).then(async |chunk| {
+        sleep(Duration::from_millis(100)).await;
+        chunk
+    });
+    let stalling = Body::from_stream(slow.chain(stream::pending()));
+    let echo = call(&layer, 8, stalling).await.await.unwrap();
+    tokio::spawn(echo.into_body().collect());
+
+    sleep(Duration::from_secs(3)).await;
+    assert!(!waiter.is_finished());
+    sleep(Duration::from_millis(510)).await;
+    assert!(waiter.is_finished());
+    assert_eq!(waiter.await.unwrap().status(), 409);
 }
 
 #[tokio::test]
