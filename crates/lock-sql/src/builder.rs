@@ -1,10 +1,13 @@
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, time::Duration};
 
 use futures_util::future::BoxFuture;
 use lock_core::{LockError, Result};
 use sqlx::{Database, Pool};
 
-use crate::{SqlLocker, engine::Engine};
+use crate::{
+    locker::SqlLocker,
+    options::{Isolation, Options},
+};
 
 /// Below this, a scheduling hiccup would end every lease.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(100);
@@ -19,45 +22,13 @@ pub struct Builder<DB: Database> {
     start: Start<DB>,
 }
 
-type Start<DB> = fn(Pool<DB>, Options) -> BoxFuture<'static, Result<Arc<dyn Engine<DB>>>>;
-
-#[derive(Debug)]
-pub(crate) struct Options {
-    pub(crate) session_timeout: Duration,
-    pub(crate) max_held: usize,
-    pub(crate) isolation: Option<Isolation>,
-    #[cfg(feature = "mysql")]
-    pub(crate) namespace: String,
-    #[cfg(feature = "sqlite")]
-    pub(crate) in_process_only: bool,
-}
-
-/// The isolation level of a locker's transactions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Isolation {
-    /// Each statement sees all that was committed before it, and so the last holder's writes.
-    ReadCommitted,
-    /// A snapshot taken before a wait for a lock hides the last holder's writes.
-    RepeatableRead,
-    /// The server fails a transaction that it cannot put in order; retry it.
-    Serializable,
-}
+type Start<DB> = fn(Pool<DB>, Options) -> BoxFuture<'static, Result<SqlLocker<DB>>>;
 
 impl<DB: Database> Builder<DB> {
     pub(crate) fn new(pool: Pool<DB>, start: Start<DB>) -> Self {
-        let options = Options {
-            session_timeout: Duration::from_secs(30),
-            max_held: 512,
-            isolation: None,
-            #[cfg(feature = "mysql")]
-            namespace: String::new(),
-            #[cfg(feature = "sqlite")]
-            in_process_only: false,
-        };
         Self {
             pool,
-            options,
+            options: Options::default(),
             start,
         }
     }
@@ -70,15 +41,25 @@ impl<DB: Database> Builder<DB> {
         self
     }
 
-    /// The most locks that this locker holds at once, in leases and scopes together: 512 by
-    /// default. A full PostgreSQL lock table takes the whole server down.
+    /// The most locks that this locker holds at once, in leases and scopes together. Further
+    /// callers wait their turn. The default is 512, since a full PostgreSQL lock table takes the
+    /// whole server down, and 8 behind a transaction-mode pooler, where each pins a backend.
     pub fn max_held(mut self, locks: usize) -> Self {
-        self.options.max_held = locks;
+        self.options.max_held = Some(locks);
+        self
+    }
+
+    /// The most connections that this locker opens besides the pool's: 4 by default. One takes the
+    /// free names, and each of the others waits in the server's queue for a name that is taken.
+    /// Behind a transaction-mode pooler, each lease has one more. SQLite uses none.
+    pub fn max_connections(mut self, connections: u32) -> Self {
+        self.options.max_connections = connections;
         self
     }
 
     /// The level of transactions. By default it is [`Isolation::ReadCommitted`], unless the
-    /// server's default is serializable. SQLite's are always serializable.
+    /// server's default is serializable or its binary log cannot record that level. SQLite's are
+    /// always serializable.
     pub fn isolation(mut self, level: Isolation) -> Self {
         self.options.isolation = Some(level);
         self
@@ -89,9 +70,9 @@ impl<DB: Database> Builder<DB> {
     /// # Errors
     ///
     /// [`LockError::Misconfigured`] for a setting out of range; a standby, a read-only server or a
-    /// transaction-mode pooler; objects that could repeat a fence; and objects that this role can
-    /// neither use nor create, with the SQL to run. [`LockError::BackendFailed`] if the database
-    /// does not answer.
+    /// cluster whose locks do not reach every writer; objects that could repeat a fence; and
+    /// objects that this role can neither use nor create, with the SQL to run.
+    /// [`LockError::BackendFailed`] if the database does not answer.
     ///
     /// # Cancel safety
     ///
@@ -102,12 +83,14 @@ impl<DB: Database> Builder<DB> {
             let cause = "it must be from 100 ms to 24 days";
             return Err(LockError::misconfigured("session_timeout", timeout, cause));
         }
-        if self.options.max_held == 0 {
-            let cause = "no lock could ever be granted";
-            return Err(LockError::misconfigured("max_held", 0, cause));
+        let useless = |option| LockError::misconfigured(option, 0, "no lock could ever be granted");
+        if self.options.max_held == Some(0) {
+            return Err(useless("max_held"));
         }
-        let engine = (self.start)(self.pool.clone(), self.options).await?;
-        Ok(SqlLocker::new(self.pool, engine))
+        if self.options.max_connections == 0 {
+            return Err(useless("max_connections"));
+        }
+        (self.start)(self.pool, self.options).await
     }
 }
 

@@ -1,4 +1,4 @@
-use lock_core::LockError;
+use lock_core::{Cause, LockError};
 
 /// A ready error type for the callbacks of scopes.
 #[derive(Debug, thiserror::Error)]
@@ -21,8 +21,10 @@ impl Error {
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
-        #[cfg(feature = "postgres")]
-        if crate::postgres::refuses_row_lock(&error) {
+        // PostgreSQL's refusal to lock the rows of DISTINCT, GROUP BY and the like. The clause is in
+        // the message in every language.
+        let names = |clause: &&str| error.to_string().contains(clause);
+        if has_code(&error, "0A000") && ["FOR UPDATE", "FOR SHARE"].iter().any(names) {
             return Self::Lock(LockError::Unsupported {
                 operation: "a row lock on this query",
                 source: error.into(),
@@ -38,7 +40,7 @@ impl From<sqlx::Error> for Error {
 /// On PostgreSQL that error aborts the transaction; to go on after it, lock in a nested one.
 pub fn is_row_locked(error: &sqlx::Error) -> bool {
     #[cfg(feature = "mysql")]
-    if let Some(number) = crate::mysql::error_number(error) {
+    if let Some(number) = error_number(error) {
         // MariaDB reports NOWAIT as a wait that timed out.
         return matches!(number, 3572 | 1205);
     }
@@ -49,4 +51,31 @@ pub fn is_row_locked(error: &sqlx::Error) -> bool {
 pub(crate) fn has_code(error: &sqlx::Error, code: &str) -> bool {
     let given = error.as_database_error().and_then(|error| error.code());
     given.is_some_and(|given| given == code)
+}
+
+/// The number of a MySQL or MariaDB error.
+#[cfg(feature = "mysql")]
+pub(crate) fn error_number(error: &sqlx::Error) -> Option<u16> {
+    let error = error.as_database_error()?;
+    Some(
+        error
+            .try_downcast_ref::<sqlx::mysql::MySqlDatabaseError>()?
+            .number(),
+    )
+}
+
+pub(crate) fn locker_closed() -> Cause {
+    Cause::from("the locker is closed").permanent()
+}
+
+pub(crate) fn pool_closed() -> Cause {
+    Cause::from(sqlx::Error::PoolClosed).permanent()
+}
+
+/// Turns sqlx's error into the failure of `operation`.
+pub(crate) fn failed<'a>(
+    operation: &'static str,
+    name: impl Into<Option<&'a str>>,
+) -> impl FnOnce(sqlx::Error) -> LockError {
+    move |cause| LockError::backend_failed(operation, name, cause)
 }

@@ -9,35 +9,38 @@
 #![cfg(any(feature = "postgres", feature = "mysql", feature = "sqlite"))]
 
 mod builder;
-mod engine;
+mod clock;
 mod error;
+mod lease;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+mod leases;
+mod leasing;
 mod locker;
 #[cfg(feature = "mysql")]
 mod mysql;
+mod options;
 #[cfg(feature = "postgres")]
 mod postgres;
-mod row_lock;
-mod scope;
+mod room;
+mod rows;
+mod scopes;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 mod server;
 #[cfg(feature = "sqlite")]
 mod sqlite;
+mod sync;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+mod token;
 
-pub use builder::{Builder, Isolation};
+pub use builder::Builder;
 pub use error::{Error, is_row_locked};
-pub use locker::{SqlLease, SqlLocker};
+pub use lease::SqlLease;
+pub use locker::SqlLocker;
 #[cfg(feature = "mysql")]
 pub use mysql::MySqlLocker;
+pub use options::Isolation;
 #[cfg(feature = "postgres")]
 pub use postgres::PgLocker;
-pub use row_lock::RowLock;
-pub use scope::{Session, Transaction};
+pub use scopes::{RowLock, Session, Transaction};
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteLocker;
-
-/// Nothing that runs under this crate's mutexes can leave their contents half changed.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
-}

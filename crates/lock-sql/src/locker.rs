@@ -1,43 +1,45 @@
 use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
-use lock_core::{Deadliner, Fence, Lease, LockError, Locker, Result};
-use sqlx::{Database, Pool};
+use lock_core::{Fence, Lease, Leases, LockError, Locker, Result};
+use sqlx::Database;
 
-use crate::{Session, Transaction, engine::Engine, scope::Borrowed};
+use crate::{
+    lease::SqlLease,
+    leasing::Leasing,
+    scopes::{Scopes, Session, Transaction},
+};
 
 /// Named locks in a database: `PgLocker`, `MySqlLocker` or `SqliteLocker`. Clones share everything.
 ///
-/// Leases do not occupy the pool: on a server they share one connection of the locker's own. A
-/// scope takes a connection from the pool, and keeps it while it waits for a lock.
+/// Leases do not occupy the pool: on a server they are on a few connections of the locker's own,
+/// which run on a thread of the library's. A *scope*, which is a transaction or a session, takes a
+/// connection from the pool and holds its locks there.
 pub struct SqlLocker<DB: Database> {
-    pool: Pool<DB>,
-    engine: Arc<dyn Engine<DB>>,
+    pub(crate) leasing: Arc<dyn Leasing>,
+    pub(crate) scopes: Arc<Scopes<DB>>,
 }
 
 impl<DB: Database> SqlLocker<DB> {
-    pub(crate) fn new(pool: Pool<DB>, engine: Arc<dyn Engine<DB>>) -> Self {
-        Self { pool, engine }
-    }
-
     /// [`Locker::acquire`], and as cancel safe.
     ///
     /// # Errors
     ///
-    /// [`LockError::NameRejected`]. [`LockError::BackendFailed`] if the database cannot answer or
-    /// `max_held` is reached. [`LockError::Misconfigured`] if a reconnect finds a server that
-    /// `connect` would have refused.
+    /// [`LockError::NameRejected`]. [`LockError::AtCapacity`] if the locker holds `max_held` locks
+    /// and releases none for 5 s. [`LockError::BackendFailed`] if the database cannot answer or the
+    /// locker is closed. [`LockError::Misconfigured`] if the server has become one that `connect`
+    /// would refuse.
     pub async fn acquire(&self, name: &str) -> Result<SqlLease> {
-        self.engine.acquire(name).await.map(SqlLease)
+        self.leasing().acquire(name).await.map(SqlLease)
     }
 
     /// [`Locker::try_acquire`], and as cancel safe.
     ///
     /// # Errors
     ///
-    /// As [`acquire`](Self::acquire).
+    /// As [`acquire`](Self::acquire), but [`LockError::AtCapacity`] comes at once.
     pub async fn try_acquire(&self, name: &str) -> Result<Option<SqlLease>> {
-        Ok(self.engine.try_acquire(name).await?.map(SqlLease))
+        Ok(self.leasing().try_acquire(name).await?.map(SqlLease))
     }
 
     /// Runs `work` in a transaction, which commits if it gives `Ok` and otherwise rolls back. The
@@ -46,14 +48,15 @@ impl<DB: Database> SqlLocker<DB> {
     /// # Errors
     ///
     /// The work's error, even if the rollback fails too, which is then logged. Otherwise whatever
-    /// kept the transaction from beginning or committing, such as an earlier statement's failure
-    /// that the work ignored. `Ok` means that it did commit, with its locks held. If the connection
-    /// fails during the commit itself, the error cannot say whether it happened.
+    /// kept the transaction from beginning or committing, such as a stale fence or an earlier
+    /// statement's failure that the work ignored. `Ok` means that it did commit, with its locks
+    /// held. If the server goes silent, the work is dropped. If the connection fails during the
+    /// commit itself, the error cannot say whether it happened.
     ///
     /// # Cancel safety
     ///
-    /// A drop or a panic rolls back, unless the commit was already sent, and frees the locks once
-    /// any running statement has ended. The pool never gets the connection back dirty.
+    /// A drop or a panic stops any running statement, rolls back unless the commit was already
+    /// sent, and frees the locks. The pool never gets the connection back dirty.
     pub async fn with_transaction<T, E>(
         &self,
         work: impl AsyncFnOnce(&mut Transaction<'_, DB>) -> Result<T, E>,
@@ -61,8 +64,47 @@ impl<DB: Database> SqlLocker<DB> {
     where
         E: From<LockError> + From<sqlx::Error>,
     {
-        let mut borrowed = Borrowed::from_pool(&self.pool, &self.engine).await?;
-        borrowed.frame()?.transaction(work).await
+        self.scopes.transaction(&[], work).await
+    }
+
+    /// Runs `work` in a transaction that no earlier holder of the leases' names can disturb. Use it
+    /// for reads as for writes: an update is lost unless both are fenced.
+    ///
+    /// `leases` is a lease or a set, of any backend. Before the work starts, each fence is recorded
+    /// under its lock's name, and each lease is extended. A later holder's access waits until this
+    /// transaction has ended, and after that access this holder is refused.
+    ///
+    /// ```no_run
+    /// # use lock_core::Leases;
+    /// # use lock_sql::{Error, SqlLocker};
+    /// # async fn publish<DB: sqlx::Database>(locks: SqlLocker<DB>) -> Result<(), Error> {
+    /// # async fn read<T>(_: &mut T) -> Result<i64, Error> { Ok(0) }
+    /// # async fn decide(seen: i64) -> i64 { seen }
+    /// # async fn write<T>(_: &mut T, _: i64) -> Result<(), Error> { Ok(()) }
+    /// let lease = locks.acquire("report").await?;
+    /// lease.run(async {
+    ///     let seen = locks.with_fenced_transaction(&lease, async |tx| read(tx).await).await?;
+    ///     let next = decide(seen).await;
+    ///     locks.with_fenced_transaction(&lease, async |tx| write(tx, next).await).await
+    /// }).await
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Without running the work: [`LockError::StaleFence`] if a later holder has used one of the
+    /// names, or else [`LockError::NotHeld`] if a lease is over. Then as
+    /// [`with_transaction`](Self::with_transaction), and it is as cancel safe.
+    pub async fn with_fenced_transaction<T, E>(
+        &self,
+        leases: &(impl Leases + ?Sized),
+        work: impl AsyncFnOnce(&mut Transaction<'_, DB>) -> Result<T, E>,
+    ) -> Result<T, E>
+    where
+        E: From<LockError> + From<sqlx::Error>,
+    {
+        let leases: Vec<&dyn Lease> = leases.leases().collect();
+        self.scopes.transaction(&leases, work).await
     }
 
     /// Runs `work` on one connection, in no transaction, so that each step commits by itself. The
@@ -83,65 +125,79 @@ impl<DB: Database> SqlLocker<DB> {
     where
         E: From<LockError> + From<sqlx::Error>,
     {
-        let mut borrowed = Borrowed::from_pool(&self.pool, &self.engine).await?;
-        borrowed.frame()?.session(work).await
+        self.scopes.session(work).await
+    }
+
+    /// [`Transaction::check_fence`] in a transaction of your own, on this locker's database.
+    ///
+    /// # Errors
+    ///
+    /// As [`Transaction::check_fence`]. After [`LockError::StaleFence`], nothing that `tx` has
+    /// written or goes on to write can be saved, so roll it back.
+    ///
+    /// # Cancel safety
+    ///
+    /// If it is dropped, the fence may not have been checked: drop `tx` too.
+    pub async fn check_fence_in(
+        &self,
+        tx: &mut sqlx::Transaction<'_, DB>,
+        resource: &str,
+        fence: Fence,
+    ) -> Result<()> {
+        self.scopes.check_fence_in(tx, resource, fence).await
+    }
+
+    /// Checks that the database answers and takes writes, for a health probe. Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// [`LockError::BackendFailed`] or [`LockError::Misconfigured`], as for
+    /// [`acquire`](Self::acquire).
+    pub async fn ping(&self) -> Result<()> {
+        self.leasing().ping().await
+    }
+
+    /// Ends the leases of this locker and its clones, tells their holders, and closes its own
+    /// connections. Waiters and later calls fail. The pool stays open; closing that closes the
+    /// locker too, once no lease or scope is left.
+    ///
+    /// The close begins at the call, and goes on if the future is dropped.
+    pub fn close(&self) -> impl Future<Output = ()> + Send + '_ {
+        self.leasing.close();
+        self.leasing.closed()
+    }
+
+    /// A call that follows the pool's close must not get in ahead of the news.
+    fn leasing(&self) -> &dyn Leasing {
+        if self.scopes.pool().is_closed() {
+            self.leasing.pool_closed();
+        }
+        &*self.leasing
     }
 }
 
 #[async_trait]
 impl<DB: Database> Locker for SqlLocker<DB> {
     async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>> {
-        Ok(self.acquire(name).await?.0)
+        self.leasing().acquire(name).await
     }
 
     async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
-        Ok(self.try_acquire(name).await?.map(|lease| lease.0))
+        self.leasing().try_acquire(name).await
     }
 }
 
 impl<DB: Database> Clone for SqlLocker<DB> {
     fn clone(&self) -> Self {
-        Self::new(self.pool.clone(), Arc::clone(&self.engine))
+        Self {
+            leasing: Arc::clone(&self.leasing),
+            scopes: Arc::clone(&self.scopes),
+        }
     }
 }
 
 impl<DB: Database> fmt::Debug for SqlLocker<DB> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("SqlLocker").field(&DB::NAME).finish()
-    }
-}
-
-/// A lease from a [`SqlLocker`]. Its methods are those of [`Lease`].
-///
-/// On a server it lasts as long as the locker's connection, whose heartbeats keep moving its
-/// deadline. Dropping it queues the unlock, which reaches the server a moment later.
-#[derive(Debug)]
-#[must_use = "dropping a lease releases its lock"]
-pub struct SqlLease(Box<dyn Lease>);
-
-#[async_trait]
-impl Lease for SqlLease {
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn fence(&self) -> Fence {
-        self.0.fence()
-    }
-
-    fn deadliner(&self) -> Option<&dyn Deadliner> {
-        self.0.deadliner()
-    }
-
-    async fn extend(&self) -> Result<()> {
-        self.0.extend().await
-    }
-
-    async fn release(&self) -> Result<()> {
-        self.0.release().await
-    }
-
-    async fn lost(&self) -> LockError {
-        self.0.lost().await
     }
 }

@@ -2,88 +2,162 @@
 //!
 //! The sequence gives the order, but a crash can rewind it: a value may rest on another session's
 //! WAL record that was never flushed. So no value is handed out above a ceiling that has been
-//! committed, and each new link lifts the sequence to that ceiling. A crash closes every link.
+//! committed, and none is trusted until this locker has lifted the sequence to that ceiling in the
+//! current *epoch*, which every start, recovery or restore of the server changes.
 //!
 //! A lift is a read and a `setval`, which could undo a draw in between. So lifts take the advisory
 //! lock `(1717923427, 1)`, and draws share it. Its key space is not that of names.
+//!
+//! The sequence is also kept within a second of the server's clock, so that the restore of any
+//! older dump is noticed.
+
+use std::sync::Mutex;
 
 use lock_core::Fence;
-use sqlx::{AssertSqlSafe, Executor, PgConnection, Row};
 
-use crate::server::Fault;
+use super::objects::Objects;
+use crate::sync::lock;
 
 /// Draws per flush. Also how many microseconds a lift can put fences ahead of the clock.
 const HEADROOM: i64 = 1000;
-
-/// How many microseconds the sequence may fall behind the clock. So the restore of any older dump
-/// is noticed, at the price of one lift a second.
 const LARGEST_LAG: i64 = 1_000_000;
 
-pub(super) struct Fences {
-    /// The sequence's object id, which a restore changes.
-    sequence: i64,
-    last: i64,
-    ceiling: i64,
+/// Identifies one run of a server. The position of the last recovery changes when a backend's
+/// crash restarts the others, which the time of the start does not.
+pub(super) const SERVER_RUN: &str = "((date_part('epoch', pg_postmaster_start_time()) * 1e6)::int8
+    # coalesce(pg_last_wal_replay_lsn() - '0/0', 0)::int8)";
+
+const CLOCK: &str = "(date_part('epoch', clock_timestamp()) * 1e6)::int8";
+
+/// What a locker has learnt from its draws.
+#[derive(Default)]
+pub(super) struct Counter(Mutex<Known>);
+
+/// A draw is judged by what was known before it was sent.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Known {
+    pub(super) epoch: i64,
+    pub(super) server_run: i64,
+    pub(super) last: i64,
 }
 
-impl Fences {
-    /// Lifts the sequence to the ceiling, to both clocks and to `floor`.
-    pub(super) async fn lift(conn: &mut PgConnection, floor: i64) -> Result<Self, Fault> {
-        let floor = floor.max(Fence::from_clock().into());
-        let lift = format!(
-            "SELECT pg_advisory_xact_lock(1717923427, 1);
-             SELECT 'public.fenced_lock_fence'::regclass::oid::int8,
-                 setval('public.fenced_lock_fence', greatest(nextval('public.fenced_lock_fence'),
-                     ceiling, {floor}, (extract(epoch FROM clock_timestamp()) * 1000000)::int8))
-             FROM public.fenced_lock_state WHERE id = 1"
-        );
-        let [sequence, last] = second_row(conn, lift).await?;
-        Ok(Self {
-            sequence,
-            last,
-            ceiling: 0,
-        })
+/// A value of the sequence, and the facts that came with it.
+pub(super) struct Draw {
+    pub(super) value: i64,
+    pub(super) ceiling: i64,
+    pub(super) epoch: i64,
+}
+
+impl Counter {
+    pub(super) fn known(&self) -> Known {
+        *lock(&self.0)
     }
 
-    /// Returns a durable fence for locks that are held, given the value drawn after taking them.
-    pub(super) async fn vouch(
-        &mut self,
-        conn: &mut PgConnection,
-        sequence: i64,
-        drawn: i64,
-    ) -> Result<Fence, Fault> {
-        let recent = drawn > i64::from(Fence::from_clock()) - LARGEST_LAG;
-        if recent && sequence == self.sequence && drawn > self.last {
-            self.last = drawn;
-        } else {
-            // A dump may have been restored under this link. A lift's result is a fresh draw too.
-            *self = Self::lift(conn, self.last.saturating_add(1)).await?;
-        }
-        if self.last > self.ceiling {
-            let ceiling = self.last.saturating_add(HEADROOM);
-            let raise = format!(
-                "SELECT set_config('synchronous_commit', 'on', true);
-                 UPDATE public.fenced_lock_state SET ceiling = greatest(ceiling, {ceiling})
-                 WHERE id = 1 RETURNING ceiling"
-            );
-            [self.ceiling] = second_row(conn, raise).await?;
-        }
-        Fence::try_from(self.last).map_err(Fault::broken)
+    /// The fence of a [`step`], which has lifted the sequence if that was needed.
+    pub(super) fn accept_step(&self, before: Known, draw: &Draw, server_run: i64) -> Option<Fence> {
+        let fence = self.accept(
+            Known {
+                epoch: draw.epoch,
+                ..before
+            },
+            draw,
+        )?;
+        let mut known = lock(&self.0);
+        (known.epoch, known.server_run) = (draw.epoch, server_run);
+        Some(fence)
+    }
+
+    /// The fence of a [`draw`], if it can be trusted.
+    pub(super) fn accept(&self, before: Known, draw: &Draw) -> Option<Fence> {
+        let is_sound =
+            draw.epoch == before.epoch && before.last < draw.value && draw.value <= draw.ceiling;
+        let fence = Fence::try_from(draw.value).ok().filter(|_| is_sound)?;
+        let mut known = lock(&self.0);
+        known.last = known.last.max(draw.value);
+        Some(fence)
     }
 }
 
-/// Runs two statements as one transaction, which no stalled client can hold open.
-async fn second_row<const N: usize>(
-    conn: &mut PgConnection,
-    sql: String,
-) -> Result<[i64; N], Fault> {
-    let rows = conn.fetch_all(AssertSqlSafe(sql)).await?;
-    let row = rows
-        .get(1)
-        .ok_or_else(|| Fault::broken("the table fenced_lock_state has lost its row"))?;
-    let mut values = [0; N];
-    for (column, value) in values.iter_mut().enumerate() {
-        *value = row.try_get(column)?;
+impl Draw {
+    pub(super) fn lags(&self, clock: i64) -> bool {
+        self.value < clock.saturating_sub(LARGEST_LAG)
     }
-    Ok(values)
+
+    pub(super) fn is_near_ceiling(&self) -> bool {
+        self.ceiling.saturating_sub(self.value) < HEADROOM / 4
+    }
+}
+
+fn epoch(objects: &Objects) -> String {
+    format!("({SERVER_RUN} # ({}::oid::int8 << 24))", objects.sequence)
+}
+
+fn next_value(objects: &Objects) -> String {
+    format!(
+        "CASE WHEN pg_advisory_xact_lock_shared(1717923427, 1) IS NOT NULL THEN nextval({}) END",
+        objects.sequence
+    )
+}
+
+/// Columns that draw a value if `condition` holds, in any transaction: the value, the ceiling, the
+/// epoch and the clock. The transaction keeps lifts waiting until it ends.
+pub(super) fn draw(objects: &Objects, condition: &str) -> String {
+    let (next, epoch, state) = (next_value(objects), epoch(objects), &objects.state);
+    format!(
+        "CASE WHEN {condition} THEN {next} END, (SELECT ceiling FROM {state} WHERE id = 1), {epoch}, {CLOCK}"
+    )
+}
+
+/// The inputs of a [`step`], as SQL.
+pub(super) struct StepInputs<'a> {
+    /// An array that tries locks.
+    pub(super) won: &'a str,
+    /// An array that frees locks.
+    pub(super) freed: &'a str,
+    /// Whether to draw. It may refer to `won`.
+    pub(super) wanted: &'a str,
+    pub(super) epoch: &'a str,
+    pub(super) last: &'a str,
+}
+
+/// One statement that tries and frees locks, then draws a fence, lifting the sequence and
+/// committing a higher ceiling at the level `durability` if need be. It must commit at once.
+pub(super) fn step(objects: &Objects, durability: &str, inputs: &StepInputs<'_>) -> String {
+    let StepInputs {
+        won,
+        freed,
+        wanted,
+        epoch: known,
+        last,
+    } = inputs;
+    let Objects {
+        sequence,
+        state,
+        has_rival,
+        ..
+    } = objects;
+    let (next, epoch) = (next_value(objects), epoch(objects));
+    let (lag, low) = (LARGEST_LAG / 2, HEADROOM / 2);
+    format!(
+        "WITH tried AS MATERIALIZED (
+             SELECT {won} AS won, {freed} AS freed, {epoch} AS epoch, {CLOCK} AS clock,
+                 (SELECT ceiling FROM {state} WHERE id = 1) AS ceiling
+         ), drawn AS MATERIALIZED (
+             SELECT *, CASE WHEN NOT ({wanted}) THEN NULL
+                 WHEN epoch = {known} AND pg_sequence_last_value({sequence}) >= greatest({last}, clock - {lag})
+                 THEN {next}
+                 WHEN pg_advisory_xact_lock(1717923427, 1) IS NOT NULL
+                 THEN setval({sequence}, greatest(nextval({sequence}), {last} + 1, clock,
+                     CASE WHEN epoch <> {known} THEN ceiling + 1 END)) END AS value
+             FROM tried
+         ), raised AS (
+             UPDATE {state} s SET ceiling = greatest(s.ceiling, value + {HEADROOM}) FROM drawn
+             WHERE s.id = 1 AND value + {low} > drawn.ceiling
+             RETURNING s.ceiling, set_config('synchronous_commit', '{durability}', true)
+         )
+         SELECT pg_backend_pid(), won, freed, value, coalesce((SELECT ceiling FROM raised), ceiling, 0),
+             epoch, {SERVER_RUN}, {has_rival},
+             (date_part('epoch', clock_timestamp() - statement_timestamp()) * 1e6)::int8
+         FROM drawn"
+    )
 }

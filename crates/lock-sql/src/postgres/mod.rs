@@ -1,28 +1,21 @@
-//! PostgreSQL: session-level advisory locks.
+//! PostgreSQL: advisory locks.
 
 mod fences;
+mod leases;
+mod objects;
+mod pooled;
+mod scopes;
+mod server;
 mod setup;
+mod sql;
 
-use std::{sync::Arc, time::Duration};
+use lock_core::{Fence, LockError, Result};
+use sqlx::{PgPool, PgTransaction, Postgres};
 
-use async_trait::async_trait;
-use futures_util::{TryFutureExt, future::BoxFuture};
-use lock_core::{Result, backend::Events};
-use sqlx::{
-    AssertSqlSafe, Connection, Executor, PgConnection, PgPool, Postgres, Row, SqlSafeStr, SqlStr,
-    postgres::PgAdvisoryLock, query_as, query_scalar,
-};
+use crate::{builder::Builder, locker::SqlLocker};
 
-use crate::{
-    Builder, SqlLocker,
-    builder::Options,
-    engine::Dialect,
-    error::has_code,
-    server::{self, Batch, Fault, Server, Step, Waited, isolation_level, millis},
-};
-
-/// Named locks across one PostgreSQL database, version 14 or later. They and
-/// `sqlx::postgres::PgAdvisoryLock::new(name)` exclude each other.
+/// Named locks across one PostgreSQL database, version 14 or later, directly or through a pooler.
+/// Without a namespace, they and `sqlx::postgres::PgAdvisoryLock::new(name)` exclude each other.
 pub type PgLocker = SqlLocker<Postgres>;
 
 impl PgLocker {
@@ -37,219 +30,66 @@ impl PgLocker {
 
     /// Starts on a locker with other settings.
     pub fn builder(pool: PgPool) -> Builder<Postgres> {
-        Builder::new(pool, server::start::<Pg>)
-    }
-}
-
-struct Pg {
-    begin: Arc<str>,
-    /// Makes a waiting backend notice that its client has closed, where the platform can.
-    watch_client: &'static str,
-}
-
-/// The backend at the other end of a link.
-struct Backend {
-    pid: i32,
-    fences: fences::Fences,
-}
-
-/// The row of `won` exists before the fence is drawn. See [`fences`] for the shared lock.
-const STEP: &str = "
-    WITH tried AS MATERIALIZED (SELECT ARRAY(SELECT pg_try_advisory_lock(k) FROM unnest($1) k) won)
-    SELECT pg_backend_pid(), won, ARRAY(SELECT pg_advisory_unlock(k) FROM unnest($2) k),
-        'public.fenced_lock_fence'::regclass::oid::int8,
-        CASE WHEN NOT ($3 OR true = ANY(won)) THEN NULL
-             WHEN pg_advisory_xact_lock_shared(1717923427, 1) IS NOT NULL
-             THEN nextval('public.fenced_lock_fence') END
-    FROM tried";
-
-/// Needs none of our objects, so that releases and heartbeats go on whatever happens to those.
-async fn unlock(conn: &mut PgConnection, keys: &[i64]) -> sqlx::Result<(i32, Vec<bool>)> {
-    let sql = "SELECT pg_backend_pid(), ARRAY(SELECT pg_advisory_unlock(k) FROM unnest($1) k)";
-    query_as(sql).bind(keys).fetch_one(conn).await
-}
-
-#[async_trait]
-impl Server for Pg {
-    type Db = Postgres;
-    type Key = i64;
-    type Memory = Backend;
-
-    const EVENTS: Events = Events("postgres");
-    const DEADLOCK_REPORTS: u8 = 1;
-
-    async fn inspect(
-        conn: &mut PgConnection,
-        pool: &PgPool,
-        options: &Options,
-    ) -> Result<Self, Fault> {
-        setup::refuse_pooler(conn, pool).await?;
-        let default = query_scalar("SHOW default_transaction_isolation");
-        let default: String = default.fetch_one(&mut *conn).await?;
-        let watch_client = "SET LOCAL client_connection_check_interval = 100;";
-        let can_watch = conn
-            .execute(AssertSqlSafe(format!("{watch_client} SELECT")))
-            .await;
-        Ok(Self {
-            begin: format!(
-                "BEGIN ISOLATION LEVEL {}",
-                isolation_level(options, &default)
-            )
-            .into(),
-            watch_client: can_watch.map_or("", |_| watch_client),
+        Builder::new(pool, |pool, options| {
+            Box::pin(crate::server::start::<_, server::Pg>(pool, options))
         })
     }
 
-    fn key(&self, name: &str) -> i64 {
-        // A lock made from a string always has a `bigint` key.
-        PgAdvisoryLock::new(name)
-            .key()
-            .as_bigint()
-            .unwrap_or_default()
+    /// Waits for `name` in a transaction of your own, and returns its fence. The lock lasts until
+    /// `tx` ends, or rolls back to a savepoint from before it. It excludes leases and scopes, and
+    /// counts as a later holder as [`Transaction::lock`](crate::Transaction::lock) does. A
+    /// transaction that has the name gets it again.
+    ///
+    /// # Errors
+    ///
+    /// [`LockError::Unsupported`] at REPEATABLE READ, whose snapshot would hide the last holder's
+    /// writes. [`LockError::NameRejected`], [`LockError::Deadlock`], or
+    /// [`LockError::Misconfigured`] on a read-only server. `tx` stays usable after those.
+    /// [`LockError::BackendFailed`].
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future ends the wait on the server. If the grant came first, `tx` has the lock
+    /// until it ends.
+    pub async fn lock_in(&self, tx: &mut PgTransaction<'_>, name: &str) -> Result<Fence> {
+        let fence = self.scopes.lock_in(tx, name, true).await?;
+        fence.ok_or_else(|| LockError::timed_out(name, lock_core::backend::FOREVER))
     }
 
-    async fn prepare(&self, conn: &mut PgConnection, timeout: Duration) -> Result<Backend, Fault> {
-        setup::check_and_create(conn).await?;
-        let fences = fences::Fences::lift(conn, 0).await?;
-        let (idle, lock) = (millis(timeout), millis(timeout / 4));
-        // Only the ceiling has to be durable, and a stuck statement must not outlast the deadline.
-        let settings = format!(
-            "SET idle_session_timeout = {idle}; SET statement_timeout = {idle}; SET lock_timeout = {lock};
-             SET synchronous_commit = off; SET plan_cache_mode = force_generic_plan"
-        );
-        conn.execute(AssertSqlSafe(settings)).await?;
-        let (pid, _) = unlock(conn, &[]).await?;
-        Ok(Backend { pid, fences })
-    }
-
-    async fn step(
-        conn: &mut PgConnection,
-        backend: &mut Backend,
-        batch: &Batch<i64>,
-    ) -> Result<Step, Fault> {
-        let (pid, won, freed, sequence, drawn) = if batch.take.is_empty() && !batch.draw {
-            let (pid, freed) = unlock(conn, &batch.free).await?;
-            (pid, Vec::new(), freed, 0, None)
-        } else {
-            let step = query_as(STEP)
-                .bind(&batch.take)
-                .bind(&batch.free)
-                .bind(batch.draw);
-            step.fetch_one(&mut *conn).await?
-        };
-        if pid != backend.pid {
-            return Err(Fault::moved());
-        }
-        let fence = match drawn {
-            Some(drawn) => Some(backend.fences.vouch(conn, sequence, drawn).await?),
-            None => None,
-        };
-        Ok(Step { won, freed, fence })
-    }
-
-    async fn try_lock(conn: &mut PgConnection, key: i64) -> sqlx::Result<bool> {
-        query_scalar("SELECT pg_try_advisory_lock($1)")
-            .bind(key)
-            .fetch_one(conn)
-            .await
-    }
-
-    async fn wait(
+    /// As [`lock_in`](Self::lock_in), but gives `None` if `name` is held elsewhere.
+    ///
+    /// # Errors
+    ///
+    /// As [`lock_in`](Self::lock_in), and it is as cancel safe.
+    pub async fn try_lock_in(
         &self,
-        conn: &mut PgConnection,
-        key: i64,
-        wait: Duration,
-    ) -> sqlx::Result<Waited> {
-        // sqlx does not know of a `BEGIN` that was sent as plain SQL.
-        let began_earlier = "SELECT now() <> statement_timestamp()";
-        let in_transaction =
-            conn.is_in_transaction() || conn.fetch_one(began_earlier).await?.try_get(0)?;
-        let (begin, undo) = match in_transaction {
-            true => (
-                "SAVEPOINT fenced_lock",
-                "ROLLBACK TO fenced_lock; RELEASE fenced_lock",
-            ),
-            false => ("BEGIN", "ROLLBACK"),
-        };
-        // A timeout can race with the grant. Waiting for a transaction lock settles that, since the
-        // undo frees it either way, along with the settings; only the session lock stays.
-        let (wait, watch_client) = (millis(wait), self.watch_client);
-        let sql = format!(
-            "{begin}; SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = {wait}; {watch_client}
-             SELECT pg_advisory_xact_lock('{key}'::int8); SELECT pg_advisory_lock('{key}'::int8); {undo}"
-        );
-        let waited = match conn.execute(AssertSqlSafe(sql)).await {
-            Ok(_) => return Ok(Waited::Granted),
-            Err(error) if has_code(&error, "55P03") => Waited::TimedOut,
-            Err(error) if has_code(&error, "40P01") => Waited::Deadlock(error),
-            Err(error) => return Err(error),
-        };
-        conn.execute(undo).await?;
-        Ok(waited)
-    }
-
-    async fn unlock(conn: &mut PgConnection, keys: &[i64]) -> sqlx::Result<Vec<bool>> {
-        Ok(unlock(conn, keys).await?.1)
-    }
-
-    fn commit(&self, outer: &[i64], own: &[i64]) -> String {
-        // Only an unlock tells whether a lock is held, so a transaction lock covers it until the
-        // commit. The cast fails if it was not held.
-        let check = |key| {
-            format!(
-                "SELECT (CASE WHEN NOT pg_try_advisory_xact_lock('{key}'::int8) THEN 'lost {key}'
-                 WHEN pg_advisory_unlock('{key}'::int8) THEN '1' ELSE 'lost {key}' END)::int;"
-            )
-        };
-        let keep = |key| format!("{} SELECT pg_advisory_lock('{key}'::int8);", check(key));
-        match outer
-            .iter()
-            .map(keep)
-            .chain(own.iter().map(check))
-            .collect::<String>()
-        {
-            // In an aborted transaction every statement fails but the commit.
-            checks if checks.is_empty() => {
-                "SET CONSTRAINTS ALL IMMEDIATE; COMMIT AND CHAIN".to_owned()
-            }
-            checks => checks + "COMMIT AND CHAIN",
-        }
+        tx: &mut PgTransaction<'_>,
+        name: &str,
+    ) -> Result<Option<Fence>> {
+        self.scopes.lock_in(tx, name, false).await
     }
 }
 
-#[async_trait]
-impl Dialect<Postgres> for Pg {
-    fn run<'c>(&self, conn: &'c mut PgConnection, sql: SqlStr) -> BoxFuture<'c, sqlx::Result<()>> {
-        Box::pin(conn.execute(sql).map_ok(drop))
+impl Builder<Postgres> {
+    /// Separates applications in one database: only lockers with the same namespace exclude each
+    /// other and share fence records. It is empty by default, and may be any text without NUL.
+    pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
+        self.options.namespace = namespace.into();
+        self
     }
 
-    fn begin(&self) -> SqlStr {
-        AssertSqlSafe(Arc::clone(&self.begin)).into_sql_str()
+    /// Where the locker's objects are, or are to be made. By default they are used wherever in the
+    /// database they exist, and otherwise made in `public` or, failing that, the role's current
+    /// schema. `connect` refuses a schema that would give one namespace two counters.
+    pub fn schema(mut self, schema: impl Into<String>) -> Self {
+        self.options.schema = Some(schema.into());
+        self
     }
 
-    fn row_lock(&self, shared: bool) -> Option<&'static str> {
-        Some(if shared { "FOR SHARE" } else { "FOR UPDATE" })
+    /// Says whether the pool leads to a pooler in transaction mode, such as PgBouncer, so that the
+    /// locker need not find out. `true` is safe everywhere. A wrong `false` can strand locks.
+    pub fn pooled(mut self, pooled: bool) -> Self {
+        self.options.pooled = Some(pooled);
+        self
     }
-
-    async fn raise_fence(
-        &self,
-        conn: &mut PgConnection,
-        resource: &[u8],
-        fence: i64,
-    ) -> sqlx::Result<i64> {
-        let sql = "INSERT INTO public.fenced_lock_resource AS seen VALUES ($1, $2)
-                   ON CONFLICT (id) DO UPDATE SET fence = greatest(seen.fence, $2) RETURNING fence";
-        query_scalar(sql)
-            .bind(resource)
-            .bind(fence)
-            .fetch_one(conn)
-            .await
-    }
-}
-
-/// Whether the server cannot lock the rows of such a query, as with DISTINCT or GROUP BY.
-pub(crate) fn refuses_row_lock(error: &sqlx::Error) -> bool {
-    // The clause is in the message in every language.
-    let names = |clause: &&str| error.to_string().contains(clause);
-    has_code(error, "0A000") && ["FOR UPDATE", "FOR SHARE"].iter().any(names)
 }

@@ -1,26 +1,110 @@
-//! Whether a PostgreSQL database can keep the contract, and the objects that it needs for that.
+//! Whether a PostgreSQL server can keep the contract, and how it is reached.
 
-use sqlx::{
-    AssertSqlSafe, Connection, Executor, PgConnection, PgPool, Row, query_as, query_scalar,
+use sqlx::{Connection, PgConnection, PgPool};
+use tokio::time::timeout;
+
+use super::{
+    objects::{self, Objects, Problem},
+    sql::{CLIENT_CHECK, identifier, literal, query},
 };
-
 use crate::{
-    engine::{PATIENCE, foreign_format},
     error::has_code,
-    server::{Fault, open},
+    leases::{connect::open_bare, fault::Fault},
+    options::{Options, PATIENCE},
+    server::millis,
 };
 
-const SCHEMA: &str = include_str!("schema.sql");
+/// What holds for every connection of a pool, as a fresh one shows it.
+pub(super) struct Defaults {
+    pub(super) serializable: bool,
+    /// The `synchronous_commit` at which a ceiling is as durable as the role wants its commits.
+    pub(super) durability: &'static str,
+    /// Whether the server's platform lets a busy backend notice that its client has closed.
+    pub(super) can_check_client: bool,
+    /// The settings that the pool's `after_connect` has made, and their values in SQL.
+    session: Vec<(String, String)>,
+}
 
-/// Refuses a pooler that moves clients between backends: two of them would win the same lock.
-///
-/// This sets nothing and prepares no statement, since both would stay behind on a shared backend.
-pub(super) async fn refuse_pooler(x: &mut PgConnection, pool: &PgPool) -> Result<(), Fault> {
-    async fn pid(conn: &mut PgConnection) -> sqlx::Result<i32> {
-        conn.fetch_one("SELECT pg_backend_pid()").await?.try_get(0)
+impl Defaults {
+    pub(super) async fn read(conn: &mut PgConnection) -> sqlx::Result<Self> {
+        let settings = "SELECT current_setting('default_transaction_isolation') = 'serializable',
+                current_setting('synchronous_commit') IN ('off', 'local');
+            SELECT name, setting FROM pg_settings WHERE source = 'session'";
+        let rows = query(conn, settings).await?;
+        let setting = |row| Some((rows.text(row, 0)?.to_owned(), literal(rows.text(row, 1)?)));
+        let check = format!(
+            "SET LOCAL client_connection_check_interval = {}; SELECT",
+            millis(CLIENT_CHECK)
+        );
+        Ok(Self {
+            serializable: rows.is_true(0, 0),
+            durability: if rows.is_true(0, 1) { "local" } else { "on" },
+            session: (1..rows.len()).filter_map(setting).collect(),
+            can_check_client: query(conn, check).await.is_ok(),
+        })
     }
 
-    let mut y = open(pool).await?;
+    /// A statement that gives `setting` the value that the pool's connections have.
+    pub(super) fn restore(&self, setting: &str) -> String {
+        match self.session.iter().find(|(name, _)| name == setting) {
+            Some((_, value)) => format!("SET {} = {value};", identifier(setting)),
+            None => format!("RESET {setting};"),
+        }
+    }
+}
+
+/// Refuses a server that cannot keep the contract, and prepares the objects on one that can.
+/// Returns the name of the database too.
+pub(super) async fn check(
+    conn: &mut PgConnection,
+    options: &Options,
+) -> Result<(String, Objects), Fault> {
+    let identity = query(conn, "SELECT current_database(), version()").await?;
+    let database = identity.text(0, 0).unwrap_or_default();
+    let unfit = |why: String| Err(Fault::unfit(database, why));
+    if let Some(why) = imitation(identity.text(0, 1).unwrap_or_default()) {
+        return unfit(why.to_owned());
+    }
+    let server = "SELECT pg_is_in_recovery(), current_setting('transaction_read_only')::bool,
+        current_setting('server_version_num')::int < 140000";
+    let server = query(conn, server).await?;
+    let refusals = [
+        "the server is a standby, whose locks do not exclude the primary's",
+        "the server or session is read-only, so it cannot record fences",
+        "PostgreSQL before 14 cannot end the locks of a silent client",
+    ];
+    if let Some((why, _)) =
+        (refusals.iter().zip(0..)).find(|(_, column)| server.is_true(0, *column))
+    {
+        return unfit((*why).to_owned());
+    }
+    match objects::prepare(conn, options).await {
+        Ok(objects) => Ok((database.to_owned(), objects)),
+        Err(Problem::Unfit(why)) => unfit(why),
+        Err(Problem::Failed(error)) => Err(error.into()),
+    }
+}
+
+/// Why a server with this `version()` is refused, if it only speaks PostgreSQL's protocol.
+fn imitation(version: &str) -> Option<&'static str> {
+    let why =
+        "the server is CockroachDB, whose advisory locks cannot be relied on to exclude anybody";
+    version.contains("CockroachDB").then_some(why)
+}
+
+/// Whether a pooler moves clients between backends, so that two of them would win one session lock.
+///
+/// This sets nothing and prepares no statement, since both would stay behind on a shared backend.
+pub(super) async fn is_pooled(x: &mut PgConnection, pool: &PgPool) -> Result<bool, Fault> {
+    async fn pid(conn: &mut PgConnection) -> sqlx::Result<i64> {
+        query(conn, "SELECT pg_backend_pid()").await?.int(0, 0)
+    }
+
+    let mut y = match open_bare(pool).await.ok_or_else(Fault::silent)? {
+        // A limit on backends: a pooler would have let the client in, and had it wait for one.
+        Err(error) if has_code(&error, "53300") => return Ok(false),
+        opened => opened?,
+    };
     let (x_pid, y_pid) = (pid(x).await?, pid(&mut y).await?);
     let mut stable = x_pid != y_pid;
     for _ in 0..3 {
@@ -29,103 +113,21 @@ pub(super) async fn refuse_pooler(x: &mut PgConnection, pool: &PgPool) -> Result
             break;
         }
         // While Y pins a backend, X must keep its own. Behind a pooler it may get none at all.
-        y.execute("BEGIN").await?;
-        stable = pid(&mut y).await? == y_pid && Fault::within(PATIENCE, pid(x)).await? == x_pid;
-        y.execute("ROLLBACK").await?;
+        query(&mut y, "BEGIN").await?;
+        stable = pid(&mut y).await? == y_pid
+            && timeout(PATIENCE, pid(x)).await.ok().transpose()? == Some(x_pid);
+        query(&mut y, "ROLLBACK").await?;
     }
     y.close().await?;
-    if stable {
-        return Ok(());
-    }
-    let why = "it is behind a pooler in transaction mode, where two clients can win the same lock; \
-               connect directly, or in session mode";
-    Err(Fault::unfit(
-        pool.connect_options().get_database().unwrap_or_default(),
-        why,
-    ))
+    Ok(!stable)
 }
 
-pub(super) async fn check_and_create(conn: &mut PgConnection) -> Result<(), Fault> {
-    let server = "SELECT current_database()::text, quote_ident(current_user), pg_is_in_recovery(),
-        current_setting('transaction_read_only')::bool, current_setting('server_version_num')::int";
-    let (database, role, standby, read_only, version): (String, String, bool, bool, i32) =
-        query_as(server).fetch_one(&mut *conn).await?;
-    let unfit = |why: &str| Err(Fault::unfit(&database, why));
-    if standby {
-        return unfit("the server is a standby, whose locks do not exclude the primary's");
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn cockroachdb_is_known_by_its_version() {
+        let theirs = "CockroachDB CCL v24.1.0 (x86_64-pc-linux-gnu, built 2024/05/15, go1.22.2)";
+        assert!(super::imitation(theirs).is_some());
+        assert!(super::imitation("PostgreSQL 15.18 on x86_64-pc-linux-gnu").is_none());
     }
-    if read_only {
-        return unfit("the server or session is read-only, so it cannot record fences");
-    }
-    if version < 140_000 {
-        return unfit("PostgreSQL before 14 cannot end the locks of a silent client");
-    }
-    conn.execute("SET default_transaction_isolation = 'read committed'")
-        .await?;
-
-    let problem = match problem(conn).await {
-        Err(error) if has_code(&error, "42501") || has_code(&error, "3F000") => {
-            Some(needs_rights(&role, &error))
-        }
-        Ok(Some(Problem::Rights)) => Some(needs_rights(&role, &"permission denied")),
-        Ok(Some(Problem::Objects(why))) => Some(why),
-        Ok(None) => None,
-        Err(error) => return Err(error.into()),
-    };
-    problem.map_or(Ok(()), |why| unfit(&why))
-}
-
-enum Problem {
-    Rights,
-    Objects(String),
-}
-
-/// Creates the objects if any is absent, and then looks for what is wrong with them.
-async fn problem(conn: &mut PgConnection) -> sqlx::Result<Option<Problem>> {
-    // Even `IF NOT EXISTS` needs the right to create, and races with itself.
-    let present = "SELECT to_regclass('public.fenced_lock_fence') IS NOT NULL
-        AND to_regclass('public.fenced_lock_resource') IS NOT NULL
-        AND to_regclass('public.fenced_lock_state') IS NOT NULL";
-    let format = "SELECT format FROM public.fenced_lock_state WHERE id = 1";
-    let mut found = None;
-    if query_scalar(present).fetch_one(&mut *conn).await? {
-        found = query_scalar(format).fetch_optional(&mut *conn).await?;
-    }
-    if found.is_none() {
-        let create = format!("SELECT pg_advisory_xact_lock(1717923427, 2); {SCHEMA}");
-        conn.execute(AssertSqlSafe(create)).await?;
-        found = Some(query_scalar(format).fetch_one(&mut *conn).await?);
-    }
-    if let Some(why) = found.and_then(foreign_format) {
-        return Ok(Some(Problem::Objects(why)));
-    }
-
-    let health = "SELECT has_sequence_privilege(seqrelid, 'UPDATE')
-            AND has_table_privilege('public.fenced_lock_state', 'UPDATE'),
-        CASE WHEN seqcache <> 1 THEN 'the sequence fenced_lock_fence has a CACHE above 1'
-             WHEN seqincrement <> 1 THEN 'the sequence fenced_lock_fence has an INCREMENT other than 1'
-             WHEN seqcycle THEN 'the sequence fenced_lock_fence has CYCLE set'
-             WHEN seqmax < 2 ^ 62 THEN 'the sequence fenced_lock_fence has a low MAXVALUE'
-             ELSE (SELECT min(CASE relkind WHEN 'S' THEN 'the sequence ' ELSE 'the table ' END
-                       || relname || ' is UNLOGGED')
-                   FROM pg_class WHERE relpersistence <> 'p' AND oid IN (seqrelid,
-                       'public.fenced_lock_state'::regclass, 'public.fenced_lock_resource'::regclass))
-        END
-        FROM pg_sequence WHERE seqrelid = 'public.fenced_lock_fence'::regclass";
-    let (allowed, flaw): (bool, Option<String>) = query_as(health).fetch_one(conn).await?;
-    Ok(match flaw {
-        Some(flaw) => Some(Problem::Objects(format!(
-            "{flaw}, so a fence could repeat or fall"
-        ))),
-        None => (!allowed).then_some(Problem::Rights),
-    })
-}
-
-fn needs_rights(role: &str, cause: &dyn std::fmt::Display) -> String {
-    format!(
-        "this role cannot create or use the fenced_lock objects ({cause}); have an owner run:\n{SCHEMA}\
-         GRANT USAGE ON SCHEMA public TO {role};\n\
-         GRANT USAGE, UPDATE ON SEQUENCE public.fenced_lock_fence TO {role};\n\
-         GRANT SELECT, INSERT, UPDATE ON public.fenced_lock_state, public.fenced_lock_resource TO {role};"
-    )
 }

@@ -1,0 +1,17 @@
+use async_trait::async_trait;
+use lock_core::{Locker, Result};
+
+/// The leases of one locker, on any database.
+#[async_trait]
+pub(crate) trait Leasing: Locker {
+    async fn ping(&self) -> Result<()>;
+
+    /// Closes once no lease or scope is left.
+    fn pool_closed(&self);
+
+    /// Ends every lease, and fails every call from now on.
+    fn close(&self);
+
+    /// Resolves once a close has freed the locks and the connections.
+    async fn closed(&self);
+}

@@ -1,0 +1,154 @@
+//! The counter, and the records of resources.
+
+use async_trait::async_trait;
+use futures_util::future::BoxFuture;
+use sha2::{Digest, Sha256};
+use sqlx::{MySql, MySqlConnection};
+
+use super::{
+    scopes::MyScopes,
+    sql::{Flavour, query},
+};
+use crate::{
+    error::is_row_locked,
+    options::Isolation,
+    rows::Rows,
+    scopes::dialect::{Dialect, Mark, Record, Resource, list},
+};
+
+/// Raises the counter, which the commit makes durable. The server's clock is its floor, so that
+/// lockers in different databases, which share locks but not counters, share an order. A binary log
+/// of statements can replay it.
+pub(super) const DRAW: &str =
+    "UPDATE fenced_lock_state SET fence = LAST_INSERT_ID(GREATEST(fence + 1,
+    TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)))) WHERE id = 1";
+
+impl MyScopes {
+    /// Raises a record, or fails if it is locked. It gives a row if there is one.
+    pub(super) fn try_raise(&self, Mark { resource, fence }: Mark) -> String {
+        let table = &self.resources;
+        format!(
+            "SELECT 1 FROM {table} WHERE id = x'{resource}' FOR UPDATE NOWAIT;
+             UPDATE {table} SET fence = GREATEST(fence, {fence}) WHERE id = x'{resource}'"
+        )
+    }
+}
+
+#[async_trait]
+impl Dialect<MySql> for MyScopes {
+    fn query<'c>(
+        &self,
+        conn: &'c mut MySqlConnection,
+        sql: String,
+    ) -> BoxFuture<'c, sqlx::Result<Rows>> {
+        query(conn, sql)
+    }
+
+    fn row_lock(&self, shared: bool) -> Option<&'static str> {
+        Some(match (shared, self.flavour) {
+            (false, _) => "FOR UPDATE",
+            (true, Flavour::MySql) => "FOR SHARE",
+            (true, Flavour::MariaDb) => "LOCK IN SHARE MODE",
+        })
+    }
+
+    fn resource(&self, name: &str) -> Resource {
+        Resource(Sha256::digest(name).into())
+    }
+
+    fn commit_marks(&self, marks: &[Mark]) -> String {
+        let commit = if self.autocommit {
+            ""
+        } else {
+            "; COMMIT AND NO CHAIN NO RELEASE"
+        };
+        upsert(&self.resources, marks) + commit
+    }
+
+    fn lock_marks(&self, marks: &[Mark]) -> String {
+        // One at a time, or the optimizer may scan a small table, and lock every row.
+        let lock = |mark: &Mark| {
+            format!(
+                "SELECT fence FROM {} WHERE id = x'{}' LIMIT 1 FOR UPDATE",
+                self.resources, mark.resource
+            )
+        };
+        marks.iter().map(lock).collect::<Vec<_>>().join("; ")
+    }
+
+    async fn check(
+        &self,
+        conn: &mut MySqlConnection,
+        mark: Mark,
+        is_ours: bool,
+    ) -> sqlx::Result<i64> {
+        let check = format!(
+            "{}; {}",
+            upsert(&self.resources, &[mark]),
+            self.lock_marks(&[mark])
+        );
+        // At the other levels this read would take a snapshot or a shared lock, before the wait.
+        let can_look = is_ours && self.isolation == Isolation::ReadCommitted;
+        if can_look && query(conn, self.find(mark.resource)).await?.len() > 0 {
+            return query(conn, check).await?.int(0, 0);
+        }
+        // Two that wait for another's new row deadlock if it rolls back. The gate admits one. Whoever
+        // has the row may come here again, and must not then be kept long.
+        let gate = format!("'fenced_lock_resource {:.40}'", mark.resource.to_string());
+        let patience = if can_look {
+            "@@innodb_lock_wait_timeout"
+        } else {
+            "1"
+        };
+        let open = format!("DO RELEASE_LOCK({gate})");
+        match query(
+            conn,
+            format!("DO GET_LOCK({gate}, {patience}); {check}; {open}"),
+        )
+        .await
+        {
+            Ok(rows) => rows.int(0, 0),
+            Err(error) => query(conn, open).await.and(Err(error)),
+        }
+    }
+
+    async fn raise(
+        &self,
+        conn: &mut MySqlConnection,
+        mark: Mark,
+        waits: bool,
+    ) -> sqlx::Result<Record> {
+        let raise = if waits {
+            upsert(&self.resources, &[mark])
+        } else {
+            self.try_raise(mark)
+        };
+        match query(conn, raise).await {
+            Ok(_) => Ok(Record::Raised),
+            Err(error) if is_row_locked(&error) => Ok(Record::Pending),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn savepoints_free_records(&self) -> bool {
+        true
+    }
+
+    async fn doom(&self, conn: &mut MySqlConnection) -> sqlx::Result<()> {
+        query(
+            conn,
+            "ROLLBACK AND NO CHAIN NO RELEASE; START TRANSACTION READ ONLY",
+        )
+        .await
+        .map(drop)
+    }
+}
+
+fn upsert(table: &str, marks: &[Mark]) -> String {
+    let rows = list(marks, |mark| {
+        format!("(x'{}', {})", mark.resource, mark.fence)
+    });
+    format!(
+        "INSERT INTO {table} VALUES {rows} ON DUPLICATE KEY UPDATE fence = GREATEST(fence, VALUES(fence))"
+    )
+}

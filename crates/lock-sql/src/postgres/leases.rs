@@ -1,0 +1,297 @@
+//! Leases as session locks, on a connection straight to the server.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use async_trait::async_trait;
+use lock_core::Fence;
+use sqlx::{AssertSqlSafe, Connection as _, Executor, PgConnection, query_as};
+
+use super::{
+    fences::{self, Counter, Draw, Known, StepInputs},
+    objects::{Objects, RIVAL},
+    setup::Defaults,
+    sql::{self, CLIENT_CHECK, IS_READ_ONLY, READ_ONLY, bigint, query, tag},
+};
+use crate::{
+    error::has_code,
+    leases::{
+        dialect::{Connection, Reply},
+        fault::Fault,
+        rules::{Answer, Batch, Key},
+    },
+    rows::Rows,
+    server::millis,
+    token::Token,
+};
+
+/// What all of a locker's connections and scopes share.
+pub(super) struct Shared {
+    pub(super) database: String,
+    pub(super) objects: Objects,
+    pub(super) defaults: Defaults,
+    pub(super) timeout: Duration,
+    pub(super) counter: Counter,
+}
+
+/// The row of [`fences::step`].
+pub(super) type StepRow = (
+    i32,
+    Vec<bool>,
+    Vec<bool>,
+    Option<i64>,
+    i64,
+    i64,
+    i64,
+    bool,
+    i64,
+);
+
+impl Shared {
+    /// The settings of a connection of the locker's own, for the `extent` `SESSION` or `LOCAL`.
+    pub(super) fn settings(&self, conn: &PgConnection, extent: &str) -> String {
+        // Only the ceiling has to be durable, and a stuck statement must not outlast the deadline.
+        let lock_wait = millis(Duration::from_secs(1).min(self.timeout / 4));
+        let mut settings = format!(
+            "SET {extent} statement_timeout = 0; SET {extent} lock_timeout = {lock_wait};
+             SET {extent} synchronous_commit = off; SET {extent} client_min_messages = error;
+             SET {extent} jit = off; {}",
+            sql::no_transaction_timeout(conn, extent)
+        );
+        if self.defaults.can_check_client {
+            // Seldom, since a waiter is interrupted unless its process has died.
+            let interval = millis(CLIENT_CHECK * 10);
+            settings += &format!("SET {extent} client_connection_check_interval = {interval};");
+        }
+        settings
+    }
+
+    pub(super) fn read_only(&self) -> Fault {
+        Fault::unfit(&self.database, READ_ONLY)
+    }
+
+    /// The outcome of a step that was sent when `known` was.
+    pub(super) fn judge(
+        &self,
+        known: Known,
+        row: StepRow,
+    ) -> Result<(Vec<bool>, Option<Fence>), Fault> {
+        let (_, won, freed, value, ceiling, epoch, server_run, has_rival, _) = row;
+        if freed.contains(&false) {
+            return Err(Fault::lost_lock());
+        }
+        if has_rival {
+            return Err(Fault::unfit(&self.database, RIVAL));
+        }
+        let Some(value) = value else {
+            return Ok((won, None));
+        };
+        match self.counter.accept_step(
+            known,
+            &Draw {
+                value,
+                ceiling,
+                epoch,
+            },
+            server_run,
+        ) {
+            Some(fence) => Ok((won, Some(fence))),
+            None => Err(Fault::broken(
+                "the fenced_lock objects were changed or emptied under a draw",
+            )),
+        }
+    }
+
+    /// The answer to a step that the server has refused, once its locks have been undone.
+    pub(super) fn refusal(&self, error: sqlx::Error) -> Result<Answer, Fault> {
+        // A lock timeout, a deadlock or a stray cancel.
+        let is_passing = ["55P03", "40P01", "57014"]
+            .iter()
+            .any(|code| has_code(&error, code));
+        match error {
+            _ if has_code(&error, "25006") => Err(self.read_only()),
+            _ if is_passing => Ok(Answer::Delayed(error.into())),
+            _ => Ok(Answer::Refused(error.into())),
+        }
+    }
+}
+
+pub(super) struct Direct {
+    conn: PgConnection,
+    shared: Arc<Shared>,
+    pid: i32,
+    step: Arc<str>,
+}
+
+impl Direct {
+    pub(super) async fn new(
+        mut conn: PgConnection,
+        shared: Arc<Shared>,
+        primary: bool,
+    ) -> Result<Self, Fault> {
+        let inputs = StepInputs {
+            won: "ARRAY(SELECT pg_try_advisory_lock(k) FROM unnest($1) k)",
+            freed: "ARRAY(SELECT pg_advisory_unlock(k) FROM unnest($2) k)",
+            wanted: "$3 OR true = ANY(won)",
+            epoch: "$4",
+            last: "$5",
+        };
+        let step = fences::step(&shared.objects, shared.defaults.durability, &inputs);
+        // Prepared in SQL as well, so that it can follow a wait in the same round trip.
+        let set_up = format!(
+            "{} SET idle_session_timeout = {}; SET default_transaction_isolation = 'read committed';
+             SET plan_cache_mode = force_generic_plan;
+             PREPARE fenced_lock_step (int8[], int8[], bool, int8, int8) AS {step};
+             SELECT pg_backend_pid()",
+            shared.settings(&conn, "SESSION"),
+            millis(shared.timeout),
+        );
+        let pid = query(&mut conn, set_up).await?.int(0, 0)? as i32;
+        let mut this = Self {
+            conn,
+            shared,
+            pid,
+            step: step.into(),
+        };
+        // These also have the statements planned before a caller waits for them.
+        this.unlock(&[]).await?;
+        if primary {
+            let lift = Known {
+                epoch: 0,
+                ..this.shared.counter.known()
+            };
+            let row = this.step(&[], &[], true, lift).await?;
+            this.shared.judge(lift, row)?;
+        } else {
+            query(
+                &mut this.conn,
+                "EXECUTE fenced_lock_step ('{}', '{}', false, 0, 0)",
+            )
+            .await?;
+        }
+        Ok(this)
+    }
+
+    fn is_at(&self, pid: i32) -> bool {
+        self.pid == pid
+    }
+
+    async fn step(
+        &mut self,
+        take: &[i64],
+        free: &[i64],
+        draw: bool,
+        known: Known,
+    ) -> sqlx::Result<StepRow> {
+        let step = query_as(AssertSqlSafe(Arc::clone(&self.step)))
+            .bind(take)
+            .bind(free);
+        let step = step.bind(draw).bind(known.epoch).bind(known.last);
+        step.fetch_one(&mut self.conn).await
+    }
+
+    /// Needs none of our objects, so that releases and heartbeats go on whatever happens to those.
+    async fn unlock(&mut self, keys: &[i64]) -> Result<Vec<bool>, Fault> {
+        let sql = format!(
+            "SELECT pg_backend_pid(), {IS_READ_ONLY}, ARRAY(SELECT pg_advisory_unlock(k) FROM unnest($1) k)"
+        );
+        let unlock = query_as(AssertSqlSafe(sql))
+            .bind(keys)
+            .fetch_one(&mut self.conn);
+        match unlock.await? {
+            (pid, _, _) if !self.is_at(pid) => Err(Fault::moved()),
+            (_, true, _) => Err(self.shared.read_only()),
+            (_, false, freed) => Ok(freed),
+        }
+    }
+
+    async fn conclude(
+        &mut self,
+        began: Instant,
+        known: Known,
+        step: sqlx::Result<StepRow>,
+        keys: [&[i64]; 2],
+    ) -> Result<Reply, Fault> {
+        match step {
+            Ok((pid, ..)) if !self.is_at(pid) => Err(Fault::moved()),
+            Ok(row) => {
+                let took = Duration::from_micros(row.8.try_into().unwrap_or_default());
+                let (won, fence) = self.shared.judge(known, row)?;
+                let answer = Answer::Done { won, fence };
+                Ok(Reply { answer, took })
+            }
+            // A statement that fails keeps what it had locked, and may not have freed the rest.
+            Err(error @ sqlx::Error::Database(_)) => {
+                let took = began.elapsed();
+                if let Err(fault) = self.unlock(&keys.concat()).await {
+                    // The first error is the one that says why the connection has ended.
+                    return Err(if let Fault::Unfit(_) = fault {
+                        fault
+                    } else {
+                        error.into()
+                    });
+                }
+                let answer = self.shared.refusal(error)?;
+                Ok(Reply { answer, took })
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+#[async_trait]
+impl Connection for Direct {
+    fn is_pooled(&self) -> bool {
+        false
+    }
+
+    async fn batch(&mut self, batch: &Batch) -> Result<Reply, Fault> {
+        let bigints = |keys: &[Key]| keys.iter().copied().map(bigint).collect::<Vec<_>>();
+        let (take, free) = (bigints(&batch.take), bigints(&batch.free));
+        if take.is_empty() && !batch.draw {
+            return match self.unlock(&free).await?.contains(&false) {
+                true => Err(Fault::lost_lock()),
+                false => Ok(Reply::at_once(Vec::new(), None)),
+            };
+        }
+        let (began, known) = (Instant::now(), self.shared.counter.known());
+        let step = self.step(&take, &free, batch.draw, known).await;
+        self.conclude(began, known, step, [&take, &free]).await
+    }
+
+    async fn wait(&mut self, key: Key, limit: Duration, token: Token) -> Result<Reply, Fault> {
+        let (began, known) = (Instant::now(), self.shared.counter.known());
+        let wait = format!(
+            "{} {}; EXECUTE fenced_lock_step ('{{{}}}', '{{}}', false, {}, {})",
+            tag(token),
+            sql::wait(key, limit),
+            bigint(key),
+            known.epoch,
+            known.last
+        );
+        let step = step_row(&mut self.conn, wait).await;
+        self.conclude(began, known, step, [&[bigint(key)], &[]])
+            .await
+    }
+
+    async fn query(&mut self, sql: &str) -> Result<Rows, Fault> {
+        Ok(query(&mut self.conn, sql).await?)
+    }
+
+    async fn close(mut self: Box<Self>) {
+        if query(&mut self.conn, "SELECT pg_advisory_unlock_all()")
+            .await
+            .is_ok()
+        {
+            let _ = self.conn.close().await;
+        }
+    }
+}
+
+/// Runs statements that end in a step.
+pub(super) async fn step_row(conn: &mut PgConnection, sql: String) -> sqlx::Result<StepRow> {
+    let row = conn.fetch_all(AssertSqlSafe(sql)).await?.pop();
+    sqlx::FromRow::from_row(&row.ok_or(sqlx::Error::RowNotFound)?)
+}

@@ -1,0 +1,178 @@
+//! One locker's view of its PostgreSQL server.
+
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use futures_util::future::BoxFuture;
+use lock_core::{LockError, backend::Events};
+use sha2::{Digest, Sha256};
+use sqlx::{PgConnection, PgPool, Postgres, postgres::PgAdvisoryLock};
+
+use super::{
+    fences::Counter,
+    leases::{Direct, Shared},
+    pooled::Pooled,
+    scopes::PgScopes,
+    setup::{self, Defaults},
+    sql::tag,
+};
+use crate::{
+    leases::{
+        connect,
+        dialect::{Connection, Server},
+        fault::Fault,
+        rules::Key,
+    },
+    options::Options,
+    server::{Inspected, dialect::LockSql},
+    sync::lock,
+    token::Token,
+};
+
+pub(super) struct Pg {
+    pool: PgPool,
+    options: Options,
+    shared: Arc<Shared>,
+    /// For scopes that are direct, and behind a pooler.
+    scopes: [Arc<PgScopes>; 2],
+    /// It never goes back to false: what is safe behind a pooler is safe without one.
+    is_pooled: AtomicBool,
+    /// The connection that was inspected, until it becomes the primary.
+    first: Mutex<Option<PgConnection>>,
+}
+
+impl Inspected<Postgres> for Pg {
+    /// A blocked statement has a snapshot, which holds up vacuum.
+    const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
+    fn inspect(pool: PgPool, options: Options) -> BoxFuture<'static, Result<Self, Fault>> {
+        Box::pin(async move {
+            if let Some(schema) = &options.schema
+                && (schema.is_empty() || schema.len() > 63 || schema.contains('\0'))
+            {
+                let cause = "a schema's name has 1 to 63 bytes, and no NUL";
+                return Err(Fault::Unfit(LockError::misconfigured(
+                    "schema", schema, cause,
+                )));
+            }
+            let mut conn = connect::open(&pool, true).await?;
+            let (database, objects) = setup::check(&mut conn, &options).await?;
+            let is_pooled = match options.pooled {
+                Some(is_pooled) => is_pooled,
+                None => setup::is_pooled(&mut conn, &pool).await?,
+            };
+            let shared = Arc::new(Shared {
+                database,
+                objects,
+                defaults: Defaults::read(&mut conn).await?,
+                timeout: options.session_timeout,
+                counter: Counter::default(),
+            });
+            Ok(Self {
+                scopes: [false, true]
+                    .map(|pooled| Arc::new(PgScopes::new(&shared, &options, pooled))),
+                pool,
+                options,
+                shared,
+                is_pooled: is_pooled.into(),
+                first: Mutex::new(Some(conn)),
+            })
+        })
+    }
+
+    fn is_pooled(&self) -> bool {
+        self.is_pooled.load(SeqCst)
+    }
+
+    fn scope_sql(&self) -> Arc<dyn LockSql<Postgres>> {
+        self.scopes[usize::from(self.is_pooled())].clone()
+    }
+}
+
+impl Pg {
+    async fn reconnect(&self) -> Result<PgConnection, Fault> {
+        let mut conn = connect::open(&self.pool, true).await?;
+        let (database, objects) = setup::check(&mut conn, &self.options).await?;
+        if objects.schema != self.shared.objects.schema {
+            let why = format!(
+                "its fenced_lock objects are now in the schema {:?}",
+                objects.schema
+            );
+            return Err(Fault::unfit(&database, why));
+        }
+        if self.options.pooled.is_none() && !self.is_pooled() {
+            let is_pooled = setup::is_pooled(&mut conn, &self.pool).await?;
+            self.is_pooled.fetch_or(is_pooled, SeqCst);
+        }
+        Ok(conn)
+    }
+}
+
+#[async_trait]
+impl Server for Pg {
+    fn events(&self) -> Events {
+        Events("postgres")
+    }
+
+    fn key(&self, name: &str) -> Key {
+        if !self.options.namespace.is_empty() {
+            let hash = Sha256::new()
+                .chain_update(&self.options.namespace)
+                .chain_update([0]);
+            let mut key: [u8; 32] = hash.chain_update(name).finalize().into();
+            key[8..].fill(0);
+            return Key(key);
+        }
+        // A lock made from a string always has a `bigint` key.
+        let bigint = PgAdvisoryLock::new(name)
+            .key()
+            .as_bigint()
+            .unwrap_or_default();
+        let mut key = [0; 32];
+        key[..8].copy_from_slice(&bigint.to_le_bytes());
+        Key(key)
+    }
+
+    async fn open(&self, primary: bool) -> Result<Box<dyn Connection>, Fault> {
+        let first = lock(&self.first).take();
+        let conn = match first {
+            Some(conn) => conn,
+            None if primary => self.reconnect().await?,
+            None => connect::open(&self.pool, false).await?,
+        };
+        let shared = Arc::clone(&self.shared);
+        Ok(match self.is_pooled() {
+            true => Box::new(Pooled::new(conn, shared, primary).await?),
+            false => Box::new(Direct::new(conn, shared, primary).await?),
+        })
+    }
+
+    async fn answers(&self) -> bool {
+        connect::answers(&self.pool).await
+    }
+
+    // Both are asked as the role that logged in, which may see and signal its own backends.
+    fn interrupt(&self, token: Token) -> String {
+        format!(
+            "SET LOCAL ROLE NONE; SELECT pg_cancel_backend(pid) FROM pg_stat_get_activity(NULL)
+             WHERE wait_event = 'advisory' AND starts_with(query, '{}')",
+            tag(token)
+        )
+    }
+
+    fn index_builds(&self, token: Token) -> Option<String> {
+        Some(format!(
+            "SET LOCAL ROLE NONE;
+             SELECT bool_or(EXISTS (SELECT FROM unnest(pg_blocking_pids(build.pid)) blocker,
+                 pg_stat_get_activity(blocker) WHERE starts_with(query, '{}')))::int
+             FROM pg_stat_progress_create_index build WHERE datname = current_database()",
+            tag(token)
+        ))
+    }
+}

@@ -1,0 +1,81 @@
+//! Small pieces of SQL that the other modules share.
+
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use sqlx::{PgConnection, Postgres};
+
+use crate::{
+    leases::rules::Key,
+    rows::{Rows, Unfinished},
+    server::millis,
+    token::Token,
+};
+
+/// Whether the server takes no writes, whatever the transaction has chosen.
+pub(super) const IS_READ_ONLY: &str =
+    "(pg_is_in_recovery() OR current_setting('default_transaction_read_only')::bool)";
+
+pub(super) const READ_ONLY: &str =
+    "the server is a standby or read-only, so it cannot record fences or exclude a primary's locks";
+
+/// How often a backend that is busy or waiting looks whether its client has closed.
+pub(super) const CLIENT_CHECK: Duration = Duration::from_millis(50);
+
+pub(super) fn fetch(
+    conn: &mut PgConnection,
+    sql: impl Into<String>,
+) -> BoxFuture<'_, Result<Rows, Unfinished>> {
+    Rows::fetch::<Postgres>(conn, sql.into())
+}
+
+pub(super) fn query(
+    conn: &mut PgConnection,
+    sql: impl Into<String>,
+) -> BoxFuture<'_, sqlx::Result<Rows>> {
+    let rows = fetch(conn, sql);
+    Box::pin(async { Ok(rows.await?) })
+}
+
+pub(super) fn bigint(key: Key) -> i64 {
+    let [a, b, c, d, e, f, g, h, ..] = key.0;
+    i64::from_le_bytes([a, b, c, d, e, f, g, h])
+}
+
+/// Quoted, or the lowest key would be read as a `numeric`.
+pub(super) fn spell(key: Key) -> String {
+    format!("'{}'::int8", bigint(key))
+}
+
+pub(super) fn identifier(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+/// Means the same whatever `standard_conforming_strings` is.
+pub(super) fn literal(text: &str) -> String {
+    format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
+}
+
+/// Begins a statement, by which `pg_stat_activity` then knows it.
+pub(super) fn tag(token: Token) -> String {
+    format!("/* {token} */")
+}
+
+/// Waits for `key`, as a lock of the transaction, and logs no error if that ends without it. A
+/// try that follows tells which, so a timeout or a cancel that races the grant leaves no doubt.
+pub(super) fn wait(key: Key, limit: Duration) -> String {
+    let (key, limit) = (spell(key), millis(limit));
+    format!(
+        "SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = {limit};
+         DO $$ BEGIN PERFORM pg_advisory_xact_lock({key});
+         EXCEPTION WHEN lock_not_available OR query_canceled THEN NULL; END $$"
+    )
+}
+
+/// Lifts PostgreSQL 17's limit on the length of the transaction.
+pub(super) fn no_transaction_timeout(conn: &PgConnection, extent: &str) -> String {
+    match conn.server_version_num() >= Some(170_000) {
+        true => format!("SET {extent} transaction_timeout = 0;"),
+        false => String::new(),
+    }
+}

@@ -1,0 +1,119 @@
+//! Fence checks.
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use lock_core::{Fence, Lease, LockError, Result, backend::check_name};
+use sqlx::Database;
+
+use super::{
+    dialect::{Dialect, Mark},
+    level::Level,
+    scope::{Raised, Scope},
+};
+use crate::error::failed;
+
+/// Bounds a statement.
+const LARGEST_CHECK: usize = 500;
+
+/// The leases of a fenced transaction, in the order in which every such transaction locks records.
+pub(super) struct Fencing<'a> {
+    leases: Vec<&'a dyn Lease>,
+    marks: Vec<Mark>,
+}
+
+impl<'a> Fencing<'a> {
+    pub(super) fn new<DB: Database>(leases: &[&'a dyn Lease], dialect: &dyn Dialect<DB>) -> Self {
+        let mark = |lease: &&'a dyn Lease| {
+            let (resource, fence) = (dialect.resource(lease.name()), lease.fence());
+            (Mark { resource, fence }, *lease)
+        };
+        let mut pairs: Vec<_> = leases.iter().map(mark).collect();
+        pairs.sort_unstable_by_key(|(mark, _)| mark.resource);
+        let (marks, leases) = pairs.into_iter().unzip();
+        Self { leases, marks }
+    }
+
+    /// Before the transaction begins, so that scopes see the records, a rollback cannot undo them,
+    /// and its snapshot is taken after every earlier holder's transaction has ended.
+    pub(super) async fn record<DB: Database>(&self, scope: &mut Scope<DB>) -> sqlx::Result<()> {
+        for marks in self.marks.chunks(LARGEST_CHECK) {
+            scope
+                .query(scope.locks.dialect().commit_marks(marks))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// As the transaction's first step.
+    pub(super) async fn check<DB: Database>(&self, scope: &mut Scope<DB>) -> Result<()> {
+        let chunks = self.marks.chunks(LARGEST_CHECK);
+        for (marks, leases) in chunks.zip(self.leases.chunks(LARGEST_CHECK)) {
+            scope.is_fresh = false;
+            let rows = scope.query(scope.locks.dialect().lock_marks(marks)).await;
+            let rows = rows.map_err(failed("check_fence", None))?;
+            for (row, lease) in leases.iter().enumerate() {
+                admit(lease.name(), lease.fence(), rows.int(row, 0))?;
+            }
+        }
+        // A scope that took a name before it had a record has left no trace there.
+        let extends: Vec<_> = self.leases.iter().map(|lease| lease.extend()).collect();
+        let extends = stream::iter(extends).buffer_unordered(LARGEST_CHECK);
+        extends.try_collect().await
+    }
+}
+
+impl<DB: Database> Level<'_, DB> {
+    pub(super) async fn check_fence(&mut self, resource: &str, fence: Fence) -> Result<()> {
+        // The record was raised on another connection, so a serializable transaction cannot touch it.
+        let held = self.held(resource);
+        if held.is_some_and(|held| held.fence == fence && held.record == Raised::ForGood) {
+            return Ok(());
+        }
+        self.enter("check_fence")?;
+        self.scope.is_fresh = false;
+        let (dialect, conn) = (self.scope.locks.dialect(), &mut *self.scope.conn);
+        let checked = check(dialect, conn, resource, fence, true).await;
+        self.leave();
+        checked.inspect_err(|error| _ = self.scope.veto.get_or_insert_with(|| error.clone()))
+    }
+}
+
+impl<DB: Database> Scope<DB> {
+    /// The marks that a rollback to `depth` has undone. They count as raised at that depth again.
+    pub(super) fn undone_marks(&mut self, depth: usize) -> Vec<Mark> {
+        let mut marks = Vec::new();
+        for held in &mut self.held {
+            if matches!(held.record, Raised::At(at) if at > depth) {
+                held.record = Raised::At(depth);
+                let (resource, fence) = (self.locks.dialect().resource(&held.name), held.fence);
+                marks.push(Mark { resource, fence });
+            }
+        }
+        marks.sort_unstable_by_key(|mark| mark.resource);
+        marks
+    }
+}
+
+pub(super) async fn check<DB: Database>(
+    dialect: &dyn Dialect<DB>,
+    conn: &mut DB::Connection,
+    name: &str,
+    fence: Fence,
+    is_ours: bool,
+) -> Result<()> {
+    check_name(name)?;
+    let resource = dialect.resource(name);
+    let highest = dialect.check(conn, Mark { resource, fence }, is_ours).await;
+    admit(name, fence, highest)
+}
+
+fn admit(resource: &str, fence: Fence, highest: sqlx::Result<i64>) -> Result<()> {
+    let highest = highest.and_then(|highest| Fence::try_from(highest).map_err(sqlx::Error::decode));
+    match highest.map_err(failed("check_fence", resource))? {
+        highest if highest > fence => Err(LockError::StaleFence {
+            resource: Some(resource.to_owned()),
+            fence,
+            highest,
+        }),
+        _ => Ok(()),
+    }
+}

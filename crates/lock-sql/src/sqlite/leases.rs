@@ -1,0 +1,217 @@
+//! Leases: those of a file or local locker, with a limit on their number and a close.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, Weak},
+};
+
+use async_trait::async_trait;
+use futures_util::FutureExt;
+use lock_core::{
+    Cause, Deadliner, Fence, Lease, LockError, Locker, Loss, Result, backend::check_name,
+};
+use sqlx::{Executor, SqlitePool};
+use tokio::{sync::SetOnce, time::Instant};
+
+use super::location::Location;
+use crate::{
+    error::{self, failed},
+    leasing::Leasing,
+    room::{Room, Slot},
+    sync::lock,
+};
+
+#[derive(Clone)]
+pub(super) struct SqliteLeases(Arc<Shared>);
+
+struct Shared {
+    pool: SqlitePool,
+    /// A locker that connects later must find the in-process locks that are held.
+    location: Arc<Location>,
+    locker: Box<dyn Locker>,
+    room: Arc<Room>,
+    /// The leases that a close has to end, by address.
+    live: Mutex<HashMap<usize, Weak<Held>>>,
+    closed: SetOnce<Cause>,
+}
+
+struct Held {
+    /// Taken by whichever comes first of a release and a close.
+    slot: Mutex<Option<Slot>>,
+    was_closed: SetOnce<()>,
+    lease: Box<dyn Lease>,
+}
+
+struct SqliteLease {
+    held: Arc<Held>,
+    leases: SqliteLeases,
+}
+
+impl SqliteLeases {
+    pub(super) fn new(
+        pool: SqlitePool,
+        location: Arc<Location>,
+        locker: Box<dyn Locker>,
+        room: Arc<Room>,
+    ) -> Self {
+        Self(Arc::new(Shared {
+            pool,
+            location,
+            locker,
+            room,
+            live: Mutex::default(),
+            closed: SetOnce::new(),
+        }))
+    }
+
+    pub(super) fn location(&self) -> &Location {
+        &self.0.location
+    }
+
+    pub(super) fn check_open(&self, operation: &'static str, name: Option<&str>) -> Result<()> {
+        let closed = |cause: &Cause| LockError::backend_failed(operation, name, cause.clone());
+        self.0.closed.get().map(closed).map_or(Ok(()), Err)
+    }
+
+    /// A lock that no close ends, since it is a scope's.
+    pub(super) async fn wait(&self, name: &str) -> Result<(Box<dyn Lease>, Slot)> {
+        let began = Instant::now();
+        let wait = async {
+            // A waiter takes no room. Once granted, it keeps the lock until there is some.
+            let lease = self.0.locker.acquire(name).await?;
+            Ok((lease, self.0.room.take(name, began).await?))
+        };
+        tokio::select! {
+            biased;
+            cause = self.0.closed.wait() => Err(LockError::backend_failed("acquire", name, cause.clone())),
+            granted = wait => granted,
+        }
+    }
+
+    /// As [`wait`](Self::wait), if the name is free.
+    pub(super) async fn try_once(&self, name: &str) -> Result<Option<(Box<dyn Lease>, Slot)>> {
+        check_name(name)?;
+        self.check_open("acquire", Some(name))?;
+        let slot = self.0.room.try_take(name)?;
+        Ok(self
+            .0
+            .locker
+            .try_acquire(name)
+            .await?
+            .map(|lease| (lease, slot)))
+    }
+
+    fn register(&self, (lease, slot): (Box<dyn Lease>, Slot)) -> Result<Box<dyn Lease>> {
+        let held = Arc::new(Held {
+            slot: Mutex::new(Some(slot)),
+            was_closed: SetOnce::new(),
+            lease,
+        });
+        lock(&self.0.live).insert(Arc::as_ptr(&held).addr(), Arc::downgrade(&held));
+        let lease = SqliteLease {
+            held,
+            leases: self.clone(),
+        };
+        // Registered first, so that a close which this misses finds the lease.
+        self.check_open("acquire", Some(lease.name()))?;
+        Ok(Box::new(lease))
+    }
+
+    fn close_because(&self, cause: Cause) {
+        let _ = self.0.closed.set(cause);
+        let live = std::mem::take(&mut *lock(&self.0.live));
+        for held in live.values().filter_map(Weak::upgrade) {
+            let slot = lock(&held.slot)
+                .take()
+                .inspect(|_| _ = held.was_closed.set(()));
+            if slot.is_some() {
+                // File and local leases are released at the first poll.
+                let _ = held.lease.release().now_or_never();
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Locker for SqliteLeases {
+    async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>> {
+        self.register(self.wait(name).await?)
+    }
+
+    async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
+        let granted = self.try_once(name).await?;
+        granted.map(|granted| self.register(granted)).transpose()
+    }
+}
+
+#[async_trait]
+impl Leasing for SqliteLeases {
+    async fn ping(&self) -> Result<()> {
+        self.check_open("ping", None)?;
+        let answer = self.0.pool.execute("SELECT 1 FROM fenced_lock_state").await;
+        answer.map(drop).map_err(failed("ping", None))
+    }
+
+    fn pool_closed(&self) {
+        if !self.0.room.is_in_use() {
+            self.close_because(error::pool_closed());
+        }
+    }
+
+    fn close(&self) {
+        self.close_because(error::locker_closed());
+    }
+
+    async fn closed(&self) {}
+}
+
+impl SqliteLease {
+    /// Puts a close in place of what the lease itself says, which is that it was released.
+    fn unless_closed(&self, operation: &'static str, outcome: Result<()>) -> Result<()> {
+        match self.held.was_closed.get() {
+            Some(()) => Err(LockError::not_held(
+                operation,
+                self.name(),
+                self.fence(),
+                Loss::Closed,
+            )),
+            None => outcome,
+        }
+    }
+}
+
+#[async_trait]
+impl Lease for SqliteLease {
+    fn name(&self) -> &str {
+        self.held.lease.name()
+    }
+
+    fn fence(&self) -> Fence {
+        self.held.lease.fence()
+    }
+
+    fn deadliner(&self) -> Option<&dyn Deadliner> {
+        None
+    }
+
+    async fn extend(&self) -> Result<()> {
+        self.unless_closed("extend", self.held.lease.extend().await)
+    }
+
+    async fn release(&self) -> Result<()> {
+        // First, so that the waiter that this lets in finds room.
+        *lock(&self.held.slot) = None;
+        self.unless_closed("release", self.held.lease.release().await)
+    }
+
+    async fn lost(&self) -> LockError {
+        let loss = self.held.lease.lost().await;
+        self.unless_closed("hold", Ok(())).err().unwrap_or(loss)
+    }
+}
+
+impl Drop for SqliteLease {
+    fn drop(&mut self) {
+        lock(&self.leases.0.live).remove(&Arc::as_ptr(&self.held).addr());
+    }
+}

@@ -1,0 +1,255 @@
+//! A scope's locks, which are leases, and its SQL.
+
+use std::{collections::BTreeMap, future::pending};
+
+use async_trait::async_trait;
+use futures_util::future::BoxFuture;
+use lock_core::{Lease, LockError, Loss, Result, backend::Events};
+use sha2::{Digest, Sha256};
+use sqlx::{Connection, Sqlite, SqliteConnection};
+use tokio::time::{sleep_until, timeout};
+
+use super::{
+    leases::SqliteLeases,
+    setup::{BUSY, primary_code},
+};
+use crate::{
+    error::{Error, failed},
+    options::PATIENCE,
+    room::Slot,
+    rows::Rows,
+    scopes::{
+        Borrowed,
+        dialect::{
+            Dialect, LockFailure, LockRequest, Locks, Mark, Outcome, Position, Record, Resource,
+            list,
+        },
+    },
+};
+
+pub(super) struct SqliteLocks {
+    leases: SqliteLeases,
+    held: BTreeMap<String, (Box<dyn Lease>, Slot)>,
+}
+
+fn query(conn: &mut SqliteConnection, sql: impl Into<String>) -> BoxFuture<'_, sqlx::Result<Rows>> {
+    let rows = Rows::fetch::<Sqlite>(conn, sql.into());
+    Box::pin(async { Ok(rows.await?) })
+}
+
+impl SqliteLocks {
+    pub(super) fn enter(leases: &SqliteLeases) -> Result<Box<dyn Locks<Sqlite>>> {
+        leases.check_open("begin", None)?;
+        let (leases, held) = (leases.clone(), BTreeMap::new());
+        Ok(Box::new(Self { leases, held }))
+    }
+
+    async fn wait(
+        &self,
+        request: &LockRequest<'_>,
+        stop: BoxFuture<'_, ()>,
+    ) -> Result<Result<(Box<dyn Lease>, Slot), Outcome>> {
+        let held = self.held.keys().cloned().collect();
+        let _blocked = self.leases.location().block(held, request.name)?;
+        let deadline = request.deadline.unwrap_or_else(tokio::time::Instant::now);
+        tokio::select! {
+            biased;
+            granted = self.leases.wait(request.name) => granted.map(Ok),
+            () = sleep_until(deadline) => Ok(Err(Outcome::TimedOut)),
+            () = stop => Ok(Err(Outcome::Stopped)),
+        }
+    }
+}
+
+#[async_trait]
+impl Locks<Sqlite> for SqliteLocks {
+    fn dialect(&self) -> &dyn Dialect<Sqlite> {
+        self
+    }
+
+    fn events(&self) -> Events {
+        Events("sqlite")
+    }
+
+    fn silence(&self) -> BoxFuture<'static, LockError> {
+        Box::pin(pending())
+    }
+
+    fn begin(&self, _: bool) -> String {
+        // A deferred transaction that has read fails at its first write if another wrote meanwhile.
+        "BEGIN IMMEDIATE".to_owned()
+    }
+
+    fn after_rollback(&self, _: bool) -> Option<String> {
+        None
+    }
+
+    fn session(&self) -> Option<[String; 2]> {
+        None
+    }
+
+    async fn lock(
+        &mut self,
+        conn: &mut SqliteConnection,
+        request: &LockRequest<'_>,
+        stop: BoxFuture<'_, ()>,
+    ) -> Result<Outcome, LockFailure> {
+        let broken = |error| LockFailure::Broken(failed("lock", request.name)(error));
+        let granted = match (self.leases.try_once(request.name).await, request.deadline) {
+            (Ok(Some(granted)), _) => Ok(granted),
+            (Ok(None), None) => Err(Outcome::TimedOut),
+            (Ok(None) | Err(LockError::AtCapacity { .. }), Some(_)) => {
+                // The holder may need to write, so a transaction that has done nothing steps aside.
+                // A deferred one takes no lock, and still catches the work's writes if this is dropped.
+                let steps_aside = request.position == Position::FreshTransaction;
+                if steps_aside {
+                    query(conn, "ROLLBACK; BEGIN").await.map_err(broken)?;
+                }
+                let waited = self.wait(request, stop).await;
+                if steps_aside {
+                    // A write that changes nothing takes the database's lock, and waits for it.
+                    query(conn, "UPDATE fenced_lock_state SET id = id WHERE 0")
+                        .await
+                        .map_err(broken)?;
+                }
+                waited?
+            }
+            (Err(error), _) => return Err(error.into()),
+        };
+        Ok(granted.map_or_else(
+            |outcome| outcome,
+            |granted| {
+                let fence = granted.0.fence();
+                self.held.insert(request.name.to_owned(), granted);
+                Outcome::Granted(fence, Record::Pending)
+            },
+        ))
+    }
+
+    async fn unlock(&mut self, _: &mut SqliteConnection, names: &[&str]) -> Result<()> {
+        let mut outcome = Ok(());
+        for name in names {
+            if let Some((lease, slot)) = self.held.remove(*name) {
+                drop(slot);
+                outcome = outcome.and(lease.release().await);
+            }
+        }
+        outcome
+    }
+
+    async fn verify(&mut self, _: &mut SqliteConnection) -> Result<()> {
+        for (lease, _) in self.held.values() {
+            lease.extend().await?;
+        }
+        Ok(())
+    }
+
+    async fn commit(
+        &mut self,
+        conn: &mut SqliteConnection,
+        own: &[&str],
+        _: bool,
+    ) -> Result<(), Error> {
+        self.verify(conn).await?;
+        // This fails if the transaction has already been rolled back, where sqlx's commit would not.
+        query(conn, "COMMIT; BEGIN").await?;
+        own.iter().for_each(|name| drop(self.held.remove(*name)));
+        Ok(())
+    }
+
+    fn abandon(&mut self, mut conn: Borrowed<Sqlite>, _: Loss) {
+        // Closing the last connection to a database in memory would lose it, so that comes last.
+        // The locks stay until the worker thread has rolled back, or finished a commit.
+        let held = std::mem::take(&mut self.held);
+        conn.runtime.clone().spawn(async move {
+            let clean = timeout(PATIENCE, async {
+                // This fails if no transaction is open, as is usual: its drop queued a rollback.
+                let _ = query(&mut conn, "ROLLBACK").await;
+                conn.ping().await.is_ok() && !conn.is_in_transaction()
+            });
+            if clean.await != Ok(true) {
+                conn.close().await;
+            }
+            drop(held);
+        });
+    }
+}
+
+#[async_trait]
+impl Dialect<Sqlite> for SqliteLocks {
+    fn query<'c>(
+        &self,
+        conn: &'c mut SqliteConnection,
+        sql: String,
+    ) -> BoxFuture<'c, sqlx::Result<Rows>> {
+        query(conn, sql)
+    }
+
+    fn row_lock(&self, _: bool) -> Option<&'static str> {
+        None
+    }
+
+    fn resource(&self, name: &str) -> Resource {
+        Resource(Sha256::digest(name).into())
+    }
+
+    fn commit_marks(&self, marks: &[Mark]) -> String {
+        let rows = list(marks, |mark| {
+            format!("(x'{}', {})", mark.resource, mark.fence)
+        });
+        format!(
+            "INSERT INTO fenced_lock_resource VALUES {rows}
+             ON CONFLICT (id) DO UPDATE SET fence = excluded.fence WHERE fence < excluded.fence"
+        )
+    }
+
+    fn lock_marks(&self, marks: &[Mark]) -> String {
+        let ids = list(marks, |mark| format!("x'{}'", mark.resource));
+        format!("SELECT fence FROM fenced_lock_resource WHERE id IN ({ids}) ORDER BY id")
+    }
+
+    async fn check(&self, conn: &mut SqliteConnection, mark: Mark, _: bool) -> sqlx::Result<i64> {
+        let check = format!(
+            "{}; {}",
+            self.commit_marks(&[mark]),
+            self.lock_marks(&[mark])
+        );
+        query(conn, check).await?.int(0, 0)
+    }
+
+    async fn raise(
+        &self,
+        conn: &mut SqliteConnection,
+        mark: Mark,
+        _: bool,
+    ) -> sqlx::Result<Record> {
+        // A read first, so that a session needs the database's lock only for a name that is fenced.
+        let raised = async {
+            if query(conn, self.lock_marks(&[mark])).await?.len() == 0 {
+                return Ok(Record::Absent);
+            }
+            query(conn, self.commit_marks(&[mark]))
+                .await
+                .map(|_| Record::Raised)
+        };
+        match raised.await {
+            Err(error) if primary_code(&error) == Some(BUSY) => Ok(Record::Pending),
+            raised => raised,
+        }
+    }
+
+    fn savepoints_free_records(&self) -> bool {
+        false
+    }
+
+    async fn doom(&self, conn: &mut SqliteConnection) -> sqlx::Result<()> {
+        // A deferred foreign key that is broken fails the commit, and goes with the rollback.
+        let doom = "CREATE TEMP TABLE IF NOT EXISTS fenced_lock_stale (id INTEGER PRIMARY KEY,
+                fence REFERENCES fenced_lock_stale DEFERRABLE INITIALLY DEFERRED);
+            INSERT INTO fenced_lock_stale (fence) VALUES (0)";
+        let checks_keys = query(conn, "PRAGMA foreign_keys").await?.is_true(0, 0);
+        query(conn, if checks_keys { doom } else { "ROLLBACK" })
+            .await
+            .map(drop)
+    }
+}
