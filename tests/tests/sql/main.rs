@@ -43,6 +43,7 @@ mod connect;
 mod contract;
 mod env;
 mod fences;
+mod fencing;
 mod get_lock;
 mod leases;
 mod losses;
