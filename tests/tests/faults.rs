@@ -15,10 +15,15 @@ fn run(args: &[&str]) -> (bool, String) {
 fn passes(backend: &str) {
     let (passed, report) = run(&[backend]);
     assert!(passed && report.contains("10 faults"), "{report}");
+    // Both must have happened for the books to prove anything.
+    assert!(
+        !report.contains(" 0 acknowledged") && !report.contains(" 0 refused"),
+        "{report}"
+    );
 }
 
 fn is_caught(backend: &str, flaw: &str, violation: &str) {
-    let (passed, report) = run(&[backend, flaw, "faults=0", "grants=500"]);
+    let (passed, report) = run(&[backend, flaw, "faults=0", "grants=2000"]);
     assert!(!passed && report.contains(violation), "{report}");
 }
 
@@ -41,6 +46,12 @@ fn sqlite_survives_faults() {
 #[ignore = "needs PostgreSQL"]
 fn postgres_survives_faults() {
     passes("postgres");
+}
+
+#[test]
+#[ignore = "needs PgBouncer"]
+fn postgres_behind_pgbouncer_survives_faults() {
+    passes("pgbouncer");
 }
 
 #[test]
@@ -68,4 +79,15 @@ fn a_repeating_fence_is_caught() {
 #[test]
 fn a_leaked_lock_is_caught() {
     is_caught("file", "flaw=leak", "a name cannot be acquired");
+}
+
+#[test]
+fn unfenced_reads_are_caught_in_memory() {
+    is_caught("local", "flaw=unfenced", "an update was lost");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn unfenced_reads_are_caught_on_postgres() {
+    is_caught("postgres", "flaw=unfenced", "an update was lost");
 }

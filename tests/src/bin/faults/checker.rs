@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::{
     NAMES,
-    history::{FaultKind, History, Hold, Time, Verdict},
+    bank::OPENING_BALANCE,
+    history::{FaultKind, History, Hold, Outcome, Time, Verdict},
 };
 
 #[derive(Default)]
@@ -45,21 +46,36 @@ pub(crate) fn check(history: &History) -> Report {
             if let Some(next) = successor {
                 check_succession(history, hold, next, &mut report);
             }
-            if hold.write_refused && hold.verdict == Verdict::Held {
-                report.add("a refused writer was not told", hold);
-            }
             successor = successor
                 .filter(|next| next.granted < hold.granted)
                 .or(Some(hold));
         }
-        if !history.resources[name].peek(|writes| writes.is_sorted()) {
-            report.add("the resource took a write out of order", name);
-        }
     }
+    check_books(history, &mut report);
     for leftover in &history.leftovers {
         report.add("something was left over", leftover);
     }
     report
+}
+
+fn check_books(history: &History, report: &mut Report) {
+    let (accounts, saved) = (&history.books.accounts, &history.books.transfers);
+    let total: i64 = accounts.iter().map(|account| account.balance).sum();
+    if total != OPENING_BALANCE * accounts.len() as i64 {
+        report.add("the total changed", total);
+    }
+    let moves: i64 = accounts.iter().map(|account| account.moves).sum();
+    if moves != 2 * saved.len() as i64 {
+        report.add("an update was lost", (moves, saved.len()));
+    }
+    for (id, outcome) in &history.transfers {
+        match (outcome, saved.contains(id)) {
+            (Outcome::Acknowledged, true) | (Outcome::Refused, false) => {}
+            (Outcome::Acknowledged, false) => report.add("an acknowledged transfer is missing", id),
+            (Outcome::Refused, true) => report.add("a refused transfer was saved", id),
+            (Outcome::RefusedWhileHeld, _) => report.add("a refused holder was not told", id),
+        }
+    }
 }
 
 /// `next` has the higher fence.
@@ -100,7 +116,10 @@ mod tests {
     use lock_core::Fence;
 
     use super::*;
-    use crate::history::Fault;
+    use crate::{
+        bank::{Account, Books},
+        history::Fault,
+    };
 
     fn hold(fence: u64, [asked, granted, ended]: [Time; 3], verdict: Verdict) -> Hold {
         Hold {
@@ -111,7 +130,6 @@ mod tests {
             granted,
             ended,
             deadline: Time::MAX,
-            write_refused: false,
             verdict,
         }
     }
@@ -147,6 +165,38 @@ mod tests {
         assert_eq!(
             violations(overlap(Verdict::Held), 0),
             ["holders overlapped, and the old one was not told"]
+        );
+    }
+
+    #[test]
+    fn the_books_must_match_what_workers_were_told() {
+        let violations = |balance, moves, told: &[_]| {
+            let books = Books {
+                accounts: vec![Account { balance, moves }; 2],
+                transfers: [7].into(),
+            };
+            let history = History {
+                books,
+                transfers: told.into(),
+                ..History::default()
+            };
+            Vec::from_iter(check(&history).violations.into_keys())
+        };
+        let sound = |told| violations(OPENING_BALANCE, 1, &[told]);
+        // Transfer 7 was saved, which its worker need not have learnt.
+        assert_eq!(sound((8, Outcome::Refused)), [""; 0]);
+        assert_eq!(
+            sound((7, Outcome::Refused)),
+            ["a refused transfer was saved"]
+        );
+        assert_eq!(
+            sound((8, Outcome::Acknowledged)),
+            ["an acknowledged transfer is missing"]
+        );
+        assert_eq!(violations(OPENING_BALANCE, 0, &[]), ["an update was lost"]);
+        assert_eq!(
+            violations(OPENING_BALANCE + 1, 1, &[]),
+            ["the total changed"]
         );
     }
 

@@ -1,11 +1,11 @@
 //! What happened in a run.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
-use lock_core::{Fence, Fenced};
+use lock_core::Fence;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::NAMES;
+use crate::bank::{Books, MemoryBank};
 
 /// Nanoseconds on a clock that all processes share.
 pub(crate) type Time = i64;
@@ -19,8 +19,11 @@ pub(crate) fn now() -> Time {
 pub(crate) struct History {
     pub(crate) holds: Vec<Hold>,
     pub(crate) faults: Vec<Fault>,
-    /// For each name, the fences of the writes that its resource took.
-    pub(crate) resources: [Fenced<Vec<Fence>>; NAMES],
+    /// What workers were told of their transfers. Any other may or may not have happened.
+    pub(crate) transfers: Vec<(i64, Outcome)>,
+    /// The bank during the run, unless that is in a database.
+    pub(crate) bank: MemoryBank,
+    pub(crate) books: Books,
     /// Waits that were dropped.
     pub(crate) cancelled: usize,
     /// What was wrong once the faults had stopped.
@@ -38,17 +41,29 @@ pub(crate) struct Hold {
     /// When it stopped working, after which it asked for the verdict.
     pub(crate) ended: Time,
     pub(crate) deadline: Time,
-    pub(crate) write_refused: bool,
     pub(crate) verdict: Verdict,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Verdict {
-    /// `release` or `extend` said `Ok`.
+    /// `release` or `extend`, or the scope, said `Ok`.
     Held,
-    /// It said `NotHeld`.
+    /// It said `NotHeld`, or the scope failed.
     Told,
     Killed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Outcome {
+    Acknowledged,
+    Refused,
+    /// Refused, and yet both locks said afterwards that they had been held.
+    RefusedWhileHeld,
+}
+
+impl Outcome {
+    /// By their numbers.
+    pub(crate) const ALL: [Self; 3] = [Self::Acknowledged, Self::Refused, Self::RefusedWhileHeld];
 }
 
 #[derive(Debug)]
@@ -76,15 +91,29 @@ impl fmt::Display for History {
         for fault in &self.faults {
             *kinds.entry(fault.kind).or_default() += 1;
         }
-        let count = |is: fn(&&Hold) -> bool| self.holds.iter().filter(is).count();
+        let told = self
+            .holds
+            .iter()
+            .filter(|hold| hold.verdict == Verdict::Told);
+        let count = |outcome| {
+            self.transfers
+                .iter()
+                .filter(|told| told.1 == outcome)
+                .count()
+        };
+        let waits = self.holds.iter().map(|hold| hold.granted - hold.asked);
         write!(
             f,
-            "{} grants, {} cancelled waits, {} faults {kinds:?}, {} losses told, {} writes refused",
+            "{} grants, longest wait {:.0?}, {} cancelled waits, {} faults {kinds:?}, {} losses told, \
+             {} transfers saved, {} acknowledged, {} refused",
             self.holds.len(),
+            Duration::from_nanos(waits.max().unwrap_or(0) as u64),
             self.cancelled,
             self.faults.len(),
-            count(|hold| hold.verdict == Verdict::Told),
-            count(|hold| hold.write_refused),
+            told.count(),
+            self.books.transfers.len(),
+            count(Outcome::Acknowledged),
+            count(Outcome::Refused),
         )
     }
 }

@@ -1,11 +1,16 @@
 //! Drives worker processes through seeded faults, records what they did, and checks that history.
 //!
 //! `faults BACKEND [seed=N] [grants=N] [faults=N] [flaw=NAME]`, where BACKEND is `local`, `file`,
-//! `sqlite`, `postgres`, `mariadb` or `mysql`. The seed fixes every choice but the scheduler's.
+//! `sqlite`, `postgres`, `pgbouncer`, `mariadb` or `mysql`. The seed fixes every choice but the
+//! scheduler's.
 
+mod bank;
 mod checker;
 mod history;
+mod sql_bank;
 mod supervisor;
+mod task;
+mod teller;
 mod watcher;
 mod worker;
 
@@ -24,14 +29,22 @@ struct Plan {
     /// The run goes on until it has had at least this many of each.
     grants: usize,
     faults: usize,
-    /// A deliberate defect, for the checker to find: `split`, `repeat` or `leak`.
+    /// A deliberate defect, for the checker to find: `split`, `repeat`, `leak` or `unfenced`.
     flaw: String,
 }
 
 impl Plan {
     fn parse(args: &[String]) -> Option<Self> {
         let (backend, settings) = args.split_first()?;
-        let backends = ["local", "file", "sqlite", "postgres", "mariadb", "mysql"];
+        let backends = [
+            "local",
+            "file",
+            "sqlite",
+            "postgres",
+            "pgbouncer",
+            "mariadb",
+            "mysql",
+        ];
         let mut plan = Self {
             backend: backends
                 .contains(&backend.as_str())
@@ -46,7 +59,9 @@ impl Plan {
                 ("seed", seed) => plan.seed = seed.parse().ok()?,
                 ("grants", grants) => plan.grants = grants.parse().ok()?,
                 ("faults", faults) => plan.faults = faults.parse().ok()?,
-                ("flaw", flaw @ ("split" | "repeat" | "leak")) => plan.flaw = flaw.to_owned(),
+                ("flaw", flaw @ ("split" | "repeat" | "leak" | "unfenced")) => {
+                    plan.flaw = flaw.to_owned()
+                }
                 _ => return None,
             }
         }
@@ -57,15 +72,15 @@ impl Plan {
 #[tokio::main(worker_threads = 2)]
 async fn main() -> ExitCode {
     let args: Vec<_> = std::env::args().skip(1).collect();
-    if let [mode, target, seed, flaw] = &args[..]
+    if let [mode, backend, target, seed, flaw] = &args[..]
         && mode == "worker"
     {
-        worker::run(target, seed.parse().unwrap(), flaw).await;
+        worker::run(backend, target, seed.parse().unwrap(), flaw).await;
         return ExitCode::SUCCESS;
     }
     let Some(plan) = Plan::parse(&args) else {
         eprintln!(
-            "usage: faults local|file|sqlite|postgres|mariadb|mysql [seed=N] [grants=N] [faults=N] [flaw=split|repeat|leak]"
+            "usage: faults local|file|sqlite|postgres|pgbouncer|mariadb|mysql [seed=N] [grants=N] [faults=N] [flaw=split|repeat|leak|unfenced]"
         );
         return ExitCode::from(2);
     };

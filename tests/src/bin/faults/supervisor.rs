@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     Plan, SESSION_TIMEOUT, TTL,
     history::{Fault, FaultKind, History, now},
+    sql_bank,
     watcher::{Order, Watcher},
 };
 
@@ -26,6 +27,9 @@ struct Stage {
     /// One for each worker.
     proxies: Vec<Proxy>,
     server: Option<Server>,
+    _pooler: Option<Server>,
+    /// The direct URL of the database that has the bank, if one does.
+    bank: Option<String>,
     lock_dir: PathBuf,
     /// The faults that this backend can have, as often as each should come.
     faults: &'static [FaultKind],
@@ -96,7 +100,12 @@ pub(crate) async fn run(plan: &Plan) -> History {
             .leftovers
             .push("a connection is still open".to_owned());
     }
-    std::mem::take(&mut *history.lock().unwrap())
+    let mut history = std::mem::take(&mut *history.lock().unwrap());
+    history.books = match &stage.bank {
+        Some(url) => sql_bank::books(url).await,
+        None => std::mem::take(&mut history.bank).close(),
+    };
+    history
 }
 
 /// Waits for `due` grants in all, and for some new ones. False if they stop coming.
@@ -129,13 +138,20 @@ impl Stage {
         let kinds = [Kind::Postgres, Kind::MariaDb, Kind::MySql];
         let (mut server, mut proxies, mut targets) = (None, Vec::new(), Vec::new());
         let mut longest_pause = 2 * TTL;
-        let faults: &[_] = if let Some(kind) =
-            kinds.into_iter().find(|kind| kind.name() == plan.backend)
-        {
-            let database = server
+        let (mut pooler, mut bank) = (None, None);
+        let kind = kinds.into_iter().find(|kind| kind.name() == plan.backend);
+        let is_pooled = plan.backend == "pgbouncer";
+        let faults: &[_] = if let Some(kind) = kind.or(is_pooled.then_some(Kind::Postgres)) {
+            let mut database = server
                 .insert(Server::start(kind, &[]).await)
                 .database()
                 .await;
+            bank = Some(database.url());
+            if is_pooled {
+                // By default it would refuse clients for 15 s after a crash of the server.
+                let (started, through) = database.pooled(&["server_login_retry=1"]).await;
+                (pooler, database) = (Some(started), through);
+            }
             for _ in 0..4 {
                 let (proxy, through) = database.proxied().await;
                 proxies.push(proxy);
@@ -147,10 +163,12 @@ impl Stage {
             targets.push("local".to_owned());
             &[Kill, Stop, Stop, Stop]
         } else {
-            targets.extend((0..4).map(|worker| match (&*plan.backend, &*plan.flaw) {
-                (_, "split") => format!("{}{worker}", lock_dir.display()),
-                ("sqlite", _) => format!("sqlite://{}/app.db?mode=rwc", scratch.path().display()),
-                _ => lock_dir.display().to_string(),
+            let sqlite = format!("sqlite://{}/app.db?mode=rwc", scratch.path().display());
+            bank = (plan.backend == "sqlite").then_some(sqlite);
+            targets.extend((0..4).map(|worker| match (&bank, &*plan.flaw) {
+                (Some(url), _) => url.clone(),
+                (None, "split") => format!("{}{worker}", lock_dir.display()),
+                (None, _) => lock_dir.display().to_string(),
             }));
             &[
                 Kill,
@@ -162,11 +180,16 @@ impl Stage {
                 WipeDirectory,
             ]
         };
+        if let Some(url) = &bank {
+            sql_bank::create(url).await;
+        }
         let watch = |(worker, target)| Watcher::start(worker, target, plan, history);
         Self {
             watchers: targets.into_iter().enumerate().map(watch).collect(),
             proxies,
             server,
+            _pooler: pooler,
+            bank,
             lock_dir,
             faults,
             longest_pause,

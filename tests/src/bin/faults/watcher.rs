@@ -1,4 +1,4 @@
-//! The supervisor's end of one worker: it records what that prints, and plays the resource.
+//! The supervisor's end of one worker: it records what that prints, and plays the bank in memory.
 
 use std::{
     collections::HashMap,
@@ -14,7 +14,8 @@ use tokio::{
 
 use crate::{
     Plan,
-    history::{History, Hold, Verdict},
+    bank::Account,
+    history::{History, Hold, Outcome, Verdict},
 };
 
 #[derive(Clone, Copy)]
@@ -38,10 +39,16 @@ impl Watcher {
         history: &Arc<Mutex<History>>,
     ) -> Self {
         let mut seeds = fastrand::Rng::with_seed(plan.seed ^ (worker as u64) << 32);
-        let flaw = plan.flaw.clone();
+        let (backend, flaw) = (plan.backend.clone(), plan.flaw.clone());
         let mut spawn = move || {
             let mut command = Command::new(std::env::current_exe().unwrap());
-            Child::spawn(command.args(["worker", &target, &seeds.u64(..).to_string(), &flaw]))
+            Child::spawn(command.args([
+                "worker",
+                &backend,
+                &target,
+                &seeds.u64(..).to_string(),
+                &flaw,
+            ]))
         };
         let (orders, mut inbox) = mpsc::channel(1);
         let mut recorder = Recorder {
@@ -55,8 +62,8 @@ impl Watcher {
                 tokio::select! {
                     line = child.next_line() => match line.expect("a worker died by itself").as_str() {
                         "done" => obeyed(awaited.take()),
-                        line => if let Some(task) = recorder.record(line) {
-                            child.send(task).await;
+                        line => if let Some(answer) = recorder.record(line) {
+                            child.send(&answer).await;
                         },
                     },
                     order = inbox.recv() => {
@@ -99,13 +106,13 @@ fn obeyed(reply: Option<oneshot::Sender<()>>) {
 struct Recorder {
     worker: usize,
     history: Arc<Mutex<History>>,
-    /// By task.
-    open: HashMap<i64, Hold>,
+    /// By task and name.
+    open: HashMap<(i64, i64), Hold>,
 }
 
 impl Recorder {
-    /// Gives the task, if it waits for its write to be answered.
-    fn record<'a>(&mut self, line: &'a str) -> Option<&'a str> {
+    /// Gives the answer, if a task waits for one.
+    fn record(&mut self, line: &str) -> Option<String> {
         let (event, rest) = line.split_once(' ').unwrap_or((line, ""));
         let numbers: Vec<i64> = rest
             .split(' ')
@@ -122,25 +129,40 @@ impl Recorder {
                     granted,
                     ended: granted,
                     deadline,
-                    write_refused: false,
                     verdict: Verdict::Killed,
                 };
-                self.open.insert(task, hold);
+                self.open.insert((task, name), hold);
             }
-            ("write", [task]) => {
-                let hold = self.open.get_mut(task).unwrap();
-                let written = history.resources[hold.name]
-                    .write(hold.fence, |writes| writes.push(hold.fence));
-                hold.write_refused = written.is_err();
-                return Some(rest);
+            ("read", &[task, name, fence]) => {
+                return Some(
+                    match history.bank.read(name as usize, fence.try_into().ok()) {
+                        Ok(Account { balance, moves }) => format!("{task} 1 {balance} {moves}"),
+                        Err(_) => format!("{task} 0"),
+                    },
+                );
             }
-            ("end", &[task, ended, deadline, held]) => {
+            ("write", [task, id, changes @ ..]) => {
+                let changes = [0, 1].map(|index| {
+                    let [name, fence, balance, moves] = changes.as_chunks().0[index];
+                    (
+                        name as usize,
+                        fence.try_into().unwrap(),
+                        Account { balance, moves },
+                    )
+                });
+                let written = history.bank.write(*id, changes);
+                return Some(format!("{task} {}", u8::from(written.is_ok())));
+            }
+            ("transfer", &[id, outcome]) => {
+                history.transfers.push((id, Outcome::ALL[outcome as usize]))
+            }
+            ("end", &[task, name, ended, deadline, held]) => {
                 let verdict = if held == 1 {
                     Verdict::Held
                 } else {
                     Verdict::Told
                 };
-                let hold = self.open.remove(&task).unwrap();
+                let hold = self.open.remove(&(task, name)).unwrap();
                 history.holds.push(Hold {
                     ended,
                     deadline,

@@ -1,50 +1,59 @@
-//! A process whose tasks take locks at random, and print what they do for [`crate::watcher`].
+//! A process whose tasks make transfers, and which [`crate::watcher`] commands.
 
 use std::{fs, sync::Arc, time::Duration};
 
-use lock_core::{KeepAlive, Lease, LockError, Locker, LockerExt};
+use lock_core::{LockError, Locker, LockerExt, Result};
 use lock_file::FileLocker;
 use lock_local::LocalLocker;
-use lock_tests::sql::any_locker;
+use lock_tests::sql::{Db, pool};
+use sqlx::{MySql, Postgres, Sqlite};
 use tokio::{
     io::{AsyncBufReadExt, BufReader, stdin},
     runtime::Handle,
-    sync::Notify,
-    task::{JoinSet, yield_now},
-    time::{Instant, sleep, timeout},
+    sync::mpsc,
+    task::JoinSet,
+    time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     NAMES, SESSION_TIMEOUT, TTL,
-    history::{Time, now},
+    bank::lock_name,
+    task::Task,
+    teller::{Remote, Teller},
 };
 
 /// How long what is left over gets to go away.
 const GRACE: Duration = Duration::from_secs(5);
 
-struct Task {
-    id: usize,
-    locker: Arc<dyn Locker>,
-    random: fastrand::Rng,
-    written: Arc<Notify>,
-    flaw: String,
-}
+/// A locker, and the way to its database if it has one.
+type Backend = (Arc<dyn Locker>, Option<Arc<dyn Teller>>);
 
-pub(crate) async fn run(target: &str, seed: u64, flaw: &str) {
+pub(crate) async fn run(backend: &str, target: &str, seed: u64, flaw: &str) {
     let before = usage();
-    let locker = open(target).await;
-    let (stop, mut tasks) = (CancellationToken::new(), JoinSet::new());
-    let count = if target == "local" { 16 } else { 4 };
-    let written: Vec<Arc<Notify>> = (0..count).map(|_| Arc::default()).collect();
-    for (id, written) in written.iter().cloned().enumerate() {
-        let (locker, stop) = (Arc::clone(&locker), stop.clone());
-        let random = fastrand::Rng::with_seed(seed.wrapping_add(id as u64));
+    let (locker, database) = loop {
+        match open(backend, target).await {
+            Ok(opened) => break opened,
+            Err(LockError::BackendFailed { .. }) => sleep(Duration::from_millis(10)).await,
+            Err(error) => panic!("{error}"),
+        }
+    };
+    let (stop, mut tasks, mut answers) = (CancellationToken::new(), JoinSet::new(), Vec::new());
+    let mut seeds = fastrand::Rng::with_seed(seed);
+    for id in 0..if backend == "local" { 16 } else { 4 } {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        answers.push(sender);
+        let remote = Remote {
+            task: id,
+            answers: receiver.into(),
+        };
+        let stop = stop.clone();
         let mut task = Task {
             id,
-            locker,
-            random,
-            written,
+            locker: Arc::clone(&locker),
+            teller: database.clone().unwrap_or(Arc::new(remote)),
+            random: seeds.fork(),
+            backend: backend.to_owned(),
             flaw: flaw.to_owned(),
         };
         tasks.spawn(async move {
@@ -70,22 +79,26 @@ pub(crate) async fn run(target: &str, seed: u64, flaw: &str) {
             None => return,
             Some("stop") => stop.cancel(),
             Some("check") => break,
-            Some(task) => written[task.parse::<usize>().unwrap()].notify_one(),
+            Some(answer) => {
+                let mut numbers = answer.split(' ').map(|number| number.parse().unwrap());
+                let task: i64 = numbers.next().unwrap();
+                answers[task as usize].send(numbers.collect()).unwrap();
+            }
         }
     }
 
     if flaw == "leak" {
-        std::mem::forget(locker.try_acquire("0").await);
+        std::mem::forget(locker.try_acquire(&lock_name(0)).await);
     }
     let mut leftovers = Vec::new();
-    let names = (0..NAMES).map(|name| name.to_string());
-    if !timeout(GRACE, locker.acquire_all(names))
-        .await
-        .is_ok_and(|all| all.is_ok())
-    {
-        leftovers.push("a name cannot be acquired".to_owned());
+    // One at a time, since behind a pooler a locker has room for only a few.
+    for name in 0..NAMES {
+        let lease = locker.acquire_timeout(&lock_name(name), GRACE).await;
+        if let Err(error) = lease {
+            leftovers.push(format!("a name cannot be acquired: {error}"));
+        }
     }
-    drop(locker);
+    drop((locker, database));
     let start = Instant::now();
     while usage() != before && start.elapsed() < GRACE {
         sleep(Duration::from_millis(10)).await;
@@ -108,100 +121,18 @@ fn usage() -> (usize, usize) {
     (tasks, fs::read_dir("/proc/self/fd").unwrap().count())
 }
 
-async fn open(target: &str) -> Arc<dyn Locker> {
-    loop {
-        let opened: Result<Arc<dyn Locker>, _> = match target {
-            "local" => LocalLocker::new(TTL).map(|locker| Arc::new(locker) as _),
-            dir if dir.starts_with('/') => FileLocker::open(dir)
-                .await
-                .map(|locker| Arc::new(locker) as _),
-            url => any_locker(url, "", SESSION_TIMEOUT).await.map(Arc::from),
-        };
-        match opened {
-            Ok(locker) => return locker,
-            Err(LockError::BackendFailed { .. }) => sleep(Duration::from_millis(10)).await,
-            Err(error) => panic!("{error}"),
-        }
-    }
-}
-
-impl Task {
-    async fn attempt(&mut self) {
-        let (name, asked) = (self.random.usize(..NAMES).to_string(), now());
-        let (locker, millis) = (&self.locker, Duration::from_millis);
-        let outcome = match self.random.u8(..20) {
-            0..2 => Some(locker.try_acquire(&name).await),
-            2 => drop_after(self.random.usize(..4), locker.try_acquire(&name)).await,
-            3..6 => drop_after(self.random.usize(..4), locker.acquire(&name))
-                .await
-                .map(|lease| lease.map(Some)),
-            way => {
-                let wait = if way < 8 { millis(1) } else { millis(2000) };
-                timeout(wait, locker.acquire(&name))
-                    .await
-                    .ok()
-                    .map(|lease| lease.map(Some))
-            }
-        };
-        match outcome {
-            Some(Ok(Some(lease))) if self.random.u8(..10) == 0 => {
-                self.hold(KeepAlive::start(lease), asked).await
-            }
-            Some(Ok(Some(lease))) => self.hold(lease, asked).await,
-            Some(Ok(None)) => yield_now().await,
-            Some(Err(LockError::BackendFailed { .. })) => sleep(millis(5)).await,
-            Some(Err(error)) => panic!("{error}"),
-            None => println!("cancelled"),
-        }
+async fn open(backend: &str, target: &str) -> Result<Backend> {
+    async fn connect<DB: Db>(url: &str) -> Result<Backend> {
+        let builder = DB::builder(pool(url, 6), "").session_timeout(SESSION_TIMEOUT);
+        let locker = Arc::new(builder.connect().await?);
+        Ok((locker.clone(), Some(locker)))
     }
 
-    async fn hold(&mut self, lease: impl Lease, asked: Time) {
-        let (id, granted, mut fence) = (self.id, now(), lease.fence().get());
-        if self.flaw == "repeat" {
-            fence |= 1;
-        }
-        println!(
-            "hold {id} {} {fence} {asked} {granted} {}",
-            lease.name(),
-            deadline(&lease)
-        );
-        match self.random.u16(..1000) {
-            0..3 => sleep(2 * TTL).await,
-            3..10 => sleep(Duration::from_millis(1)).await,
-            10..300 => yield_now().await,
-            _ => {}
-        }
-        // It writes without a look at its lease, as a holder that has stalled would.
-        println!("write {id}");
-        self.written.notified().await;
-
-        let ended = now();
-        let verdict = match self.random.u8(..3) {
-            0 => lease.extend().await,
-            _ => lease.release().await,
-        };
-        let held = match &verdict {
-            Err(LockError::NotHeld { .. }) => false,
-            verdict => verdict.as_ref().map(|()| true).unwrap(),
-        };
-        println!("end {id} {ended} {} {}", deadline(&lease), u8::from(held));
-    }
-}
-
-/// Never later than the true deadline.
-fn deadline(lease: &impl Lease) -> Time {
-    let Some(deadline) = lease.deadliner().map(|lease| lease.deadline()) else {
-        return Time::MAX;
-    };
-    let (time, instant) = (now(), Instant::now());
-    time + (deadline - instant).as_nanos() as Time - (instant - deadline).as_nanos() as Time
-}
-
-/// Drops `future` after this task has yielded so many times.
-async fn drop_after<T>(yields: usize, future: impl Future<Output = T>) -> Option<T> {
-    tokio::select! {
-        biased;
-        output = future => Some(output),
-        () = async { for _ in 0..yields { yield_now().await } } => None,
+    match backend {
+        "local" => Ok((Arc::new(LocalLocker::new(TTL)?), None)),
+        "file" => Ok((Arc::new(FileLocker::open(target).await?), None)),
+        "sqlite" => connect::<Sqlite>(target).await,
+        "postgres" | "pgbouncer" => connect::<Postgres>(target).await,
+        _ => connect::<MySql>(target).await,
     }
 }
