@@ -5,7 +5,7 @@ use std::{
     net::Ipv4Addr,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU16, AtomicUsize, Ordering::SeqCst},
     },
 };
 
@@ -29,7 +29,10 @@ pub struct Proxy {
 
 #[derive(Debug, Default)]
 struct Network {
+    upstream: AtomicU16,
     silent: watch::Sender<bool>,
+    /// The number of the round trip whose answer starts a silence, or 0.
+    silent_at: AtomicUsize,
     /// Each open connection holds a receiver, and ends when it is told.
     cut: watch::Sender<()>,
     connections: AtomicUsize,
@@ -42,9 +45,10 @@ impl Proxy {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await;
         let listener = listener.expect("a loopback port is free");
         let network = Arc::<Network>::default();
+        network.upstream.store(upstream, SeqCst);
         Self {
             port: listener.local_addr().expect("it is bound").port(),
-            listener: tokio::spawn(Arc::clone(&network).serve(listener, upstream)).abort_handle(),
+            listener: tokio::spawn(Arc::clone(&network).serve(listener)).abort_handle(),
             network,
         }
     }
@@ -59,8 +63,27 @@ impl Proxy {
         self.network.silent.send_replace(true);
     }
 
+    /// Forwards `answers` more answers, and goes silent in place of the next. Ends at that moment.
+    pub async fn silence_after(&self, answers: usize) {
+        let at = self.round_trips() + answers + 1;
+        self.network.silent_at.store(at, SeqCst);
+        self.network.silent.send_replace(false);
+        let _ = self
+            .network
+            .silent
+            .subscribe()
+            .wait_for(|silent| *silent)
+            .await;
+    }
+
+    /// Forwards new connections to the port `upstream`.
+    pub fn redirect(&self, upstream: u16) {
+        self.network.upstream.store(upstream, SeqCst);
+    }
+
     /// Ends the silence, and delivers what was held back.
     pub fn resume(&self) {
+        self.network.silent_at.store(0, SeqCst);
         self.network.silent.send_replace(false);
     }
 
@@ -92,7 +115,7 @@ impl Drop for Proxy {
 }
 
 impl Network {
-    async fn serve(self: Arc<Self>, listener: TcpListener, upstream: u16) {
+    async fn serve(self: Arc<Self>, listener: TcpListener) {
         let mut connections = JoinSet::new();
         loop {
             let (client, _) = listener.accept().await.expect("the proxy can accept");
@@ -103,15 +126,16 @@ impl Network {
                     biased;
                     _ = cut.changed() => {}
                     // Either end sees a failure as its socket closing.
-                    _ = network.relay(client, upstream) => {}
+                    _ = network.relay(client) => {}
                 }
             });
             while connections.try_join_next().is_some() {}
         }
     }
 
-    async fn relay(&self, mut client: TcpStream, upstream: u16) -> io::Result<()> {
+    async fn relay(&self, mut client: TcpStream) -> io::Result<()> {
         self.audible().await;
+        let upstream = self.upstream.load(SeqCst);
         let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, upstream)).await?;
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
@@ -120,8 +144,11 @@ impl Network {
         let relayed = tokio::try_join!(
             self.pump(from_client, to_server, || asked.store(true, SeqCst)),
             self.pump(from_server, to_client, || {
-                self.round_trips
-                    .fetch_add(asked.swap(false, SeqCst).into(), SeqCst);
+                if asked.swap(false, SeqCst)
+                    && self.round_trips.fetch_add(1, SeqCst) + 1 == self.silent_at.load(SeqCst)
+                {
+                    self.silent.send_replace(true);
+                }
             }),
         );
         self.audible().await;
@@ -142,6 +169,8 @@ impl Network {
                 return to.shutdown().await;
             }
             count();
+            // Counting may have started a silence.
+            self.audible().await;
             to.write_all(&buffer[..len]).await?;
         }
     }

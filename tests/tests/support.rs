@@ -197,3 +197,17 @@ async fn a_vanished_host_answers_nothing_as_root() {
     let (_proxy, mut client, mut server) = proxied().await;
     pass(&mut client, &mut server).await;
 }
+
+#[tokio::test]
+async fn a_proxy_can_go_silent_at_a_chosen_answer() {
+    let (proxy, mut client, mut server) = proxied().await;
+    tokio::join!(biased; proxy.silence_after(1), async {
+        pass(&mut client, &mut server).await;
+        pass(&mut server, &mut client).await;
+        pass(&mut client, &mut server).await;
+        server.write_u8(7).await.unwrap();
+    });
+    assert!(timeout(A_WHILE, client.read_u8()).await.is_err());
+    proxy.resume();
+    assert_eq!(client.read_u8().await.unwrap(), 7);
+}

@@ -3,7 +3,6 @@
 use futures_util::future::join_all;
 use lock_core::Lease;
 use lock_sql::{Error, PgLocker, RowLock};
-use lock_tests::PoolMode;
 use sqlx::{
     Either, Postgres,
     postgres::{PgAdvisoryLock, PgPoolOptions},
@@ -15,8 +14,7 @@ on!(postgres:
     a_restore_of_data_alone_lowers_no_fence,
     a_failed_script_or_unlock_leaves_nothing_in_the_pool,
     sqlx_advisory_locks_and_leases_exclude_each_other,
-    a_standby_is_refused,
-    pgbouncer_serves_in_session_mode_only,
+    a_standby_is_refused_at_connect_and_in_a_scope,
     a_full_lock_table_fails_the_batch_and_nothing_else,
     lockers_with_other_search_paths_share_their_fences,
     a_deferred_constraint_fails_the_commit_and_frees_the_lock,
@@ -35,27 +33,18 @@ async fn sqlx_advisory_locks_and_leases_exclude_each_other(env: Env<Postgres>) {
     ));
 }
 
-async fn a_standby_is_refused(env: Env<Postgres>) {
+async fn a_standby_is_refused_at_connect_and_in_a_scope(env: Env<Postgres>) {
     let (primary, env) = env.private(&[]).await;
-    drop(env.locker().await);
+    let pool = env.pool(2);
+    let locks = env.locker_on(&pool).await;
     let standby = primary.standby(&[]).await;
     let env = Env::<Postgres>::at(Some(env.database().at_port(standby.port())));
     assert_refused(env.builder().connect().await, "standby");
-}
 
-async fn pgbouncer_serves_in_session_mode_only(env: Env<Postgres>) {
-    let through = |mode| Env::<Postgres>::at(Some(env.database().through_pgbouncer(mode)));
-    let shared = through(PoolMode::Transaction);
-    for outcome in join_all((0..10).map(|_| shared.builder().connect())).await {
-        assert_refused(outcome, "transaction mode");
-    }
-    let _lease = through(PoolMode::Session)
-        .locker()
-        .await
-        .acquire("name")
-        .await
-        .unwrap();
-    assert!(is_held(&env.locker().await, "name").await);
+    // The locker's own connection stays with the primary, as behind a load balancer.
+    pool.set_connect_options(env.url.parse().unwrap());
+    assert_refused(grant_in_transaction(&locks, "name").await, "standby");
+    assert_refused(grant_in_session(&locks, "name").await, "standby");
 }
 
 async fn a_full_lock_table_fails_the_batch_and_nothing_else(env: Env<Postgres>) {

@@ -7,9 +7,14 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::join_all;
+use lock_core::LockerExt;
 use lock_sql::{Error, Transaction};
 use sqlx::Connection;
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{
+    sync::oneshot,
+    time::{sleep, timeout},
+};
 
 use crate::env::*;
 
@@ -23,12 +28,20 @@ on!(servers:
     a_write_after_a_dropped_transaction_fails_or_lasts,
     a_storm_of_cancelled_waits_does_not_use_up_the_server,
     a_scope_dropped_while_it_waits_frees_its_locks_and_its_place_in_the_pool,
+    cancelled_statements_stop_and_do_not_pile_up,
+    cancelled_acquires_take_no_memory_while_the_server_is_silent,
     a_dropped_wait_fails_every_later_call,
     a_dropped_begin_of_sqlxs_own_fails_the_transaction,
 );
+on!(pgbouncer:
+    a_transaction_dropped_at_any_poll_leaves_nothing,
+    a_call_dropped_at_any_poll_cannot_half_apply_the_transaction,
+    a_scope_dropped_while_it_waits_frees_its_locks_and_its_place_in_the_pool,
+    a_storm_of_cancelled_waits_does_not_use_up_the_server,
+);
 
 /// Drops `future` right after its nth poll, unless it has finished by then.
-async fn cancel_at<T>(polls: i64, future: impl Future<Output = T>) -> Option<T> {
+pub(crate) async fn cancel_at<T>(polls: i64, future: impl Future<Output = T>) -> Option<T> {
     let (mut future, mut left) = (pin!(future), polls);
     poll_fn(|cx| {
         left -= 1;
@@ -186,13 +199,13 @@ async fn a_dropped_begin_of_sqlxs_own_fails_the_transaction<DB: Db>(env: Env<DB>
 
 async fn a_storm_of_cancelled_waits_does_not_use_up_the_server<DB: Db>(env: Env<DB>) {
     let locks = env.locker_on(&env.pool(1)).await;
-    let _busy = locks.acquire("name").await.unwrap();
+    let _busy = env.locker().await.acquire("name").await.unwrap();
     for _ in 0..20 {
         let wait = locks.with_transaction(async |tx| Ok::<_, Error>(tx.lock("name").await?));
         assert!(timeout(Duration::from_millis(30), wait).await.is_err());
     }
-    // Two seats, and two that the server may be slow to clear.
-    assert!(env.waiters().await <= 4);
+    assert!(env.waiters().await <= 2);
+    eventually(async || env.waiters().await == 0).await;
 }
 
 async fn a_write_after_a_dropped_transaction_fails_or_lasts<DB: Db>(env: Env<DB>) {
@@ -223,4 +236,50 @@ async fn clean_up_ends_on_a_silent_network<DB: Db>(env: Env<DB>) {
         nested.await
     });
     assert_gave_up(transaction.await);
+}
+
+async fn cancelled_statements_stop_and_do_not_pile_up<DB: Db>(env: Env<DB>) {
+    let (locks, slow) = (env.locker().await, env.slow(50));
+    let cancel_in_a_loop = async |task: usize| {
+        for round in 0..8 {
+            let (inside, entered) = oneshot::channel();
+            let transaction = locks.with_transaction(async |tx| {
+                tx.lock(&format!("name {task} {round}")).await?;
+                inside.send(()).unwrap();
+                run::<DB>(tx, &slow).await
+            });
+            // From before the statement reaches the server, to well after.
+            let running = async {
+                entered.await.unwrap();
+                sleep(Duration::from_millis(10 * round)).await;
+            };
+            tokio::select! { outcome = transaction => panic!("{outcome:?}"), () = running => {} }
+        }
+    };
+    let most = env.most_connections(async {
+        join_all((0..10).map(cancel_in_a_loop)).await;
+    });
+    let most = most.await;
+    assert!(most <= 2 * 10 + 4, "{most} connections");
+    let names = (0..80).map(|n| format!("name {} {}", n / 8, n % 8));
+    let freed = soon("freeing the names", locks.acquire_all(names)).await;
+    freed.unwrap().release().await.unwrap();
+}
+
+async fn cancelled_acquires_take_no_memory_while_the_server_is_silent<DB: Db>(env: Env<DB>) {
+    let (proxy, through) = env.proxied().await;
+    let mut worker = through.worker(HOUR);
+    worker.ask("acquire held").await;
+    proxy.silence();
+    let mut kilobytes_after = async |cancels: &str| {
+        assert_eq!(worker.ask(cancels).await, "ok");
+        process_status(&worker, "VmRSS")
+    };
+    let before = kilobytes_after("cancel 10000").await;
+    let grown = kilobytes_after("cancel 300000")
+        .await
+        .saturating_sub(before);
+    assert!(grown < 8000, "it grew by {grown} kB");
+    proxy.resume();
+    assert_eq!(worker.ask("release").await, "ok");
 }

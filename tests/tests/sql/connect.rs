@@ -5,17 +5,20 @@ use std::{net::TcpListener, time::Duration};
 use futures_util::future::join_all;
 use lock_core::{Fence, Lease};
 use lock_sql::Error;
-use lock_tests::{Kind, sql::pool};
+use lock_tests::{Kind, Server, sql::pool};
+use sqlx::{MySql, Postgres};
+use tokio::time::timeout;
 
 use crate::env::*;
 
 on!(servers:
     a_role_without_rights_is_told_what_to_run_and_then_works,
-    a_read_only_server_is_refused_at_connect_and_at_reconnect,
+    a_server_that_turns_read_only_ends_its_leases_and_is_refused,
     objects_that_could_repeat_a_fence_are_refused,
     an_unreachable_server_is_a_failure_that_shows_no_password,
     the_objects_of_format_1_still_serve,
 );
+on!(pgbouncer: twelve_lockers_start_at_once, the_objects_of_format_1_still_serve);
 on!(all: twelve_lockers_start_at_once, bad_settings_are_refused, a_newer_format_is_refused);
 
 async fn twelve_lockers_start_at_once<DB: Db>(env: Env<DB>) {
@@ -39,11 +42,20 @@ async fn bad_settings_are_refused<DB: Db>(env: Env<DB>) {
         assert!(message.contains(&format!("{timeout:?}")));
     }
     assert_refused(env.builder().max_held(0).connect().await, "max_held");
+    assert_refused(
+        env.builder().max_connections(0).connect().await,
+        "max_connections",
+    );
     let longest = env
         .builder()
         .session_timeout(Duration::from_secs(24 * 86_400));
     assert_freed(
-        &longest.max_held(usize::MAX).connect().await.unwrap(),
+        &longest
+            .max_held(usize::MAX)
+            .max_connections(u32::MAX)
+            .connect()
+            .await
+            .unwrap(),
         "name",
     )
     .await;
@@ -70,15 +82,11 @@ async fn the_objects_of_format_1_still_serve<DB: Db>(env: Env<DB>) {
 }
 
 async fn a_role_without_rights_is_told_what_to_run_and_then_works<DB: Db>(env: Env<DB>) {
-    let role = env.namespace();
-    let postgres = format!(
-        "CREATE ROLE {role} LOGIN; CREATE TABLE log (n int); REVOKE CREATE ON SCHEMA public FROM PUBLIC"
-    );
-    let mysql = format!(
-        "CREATE USER {role}@'127.0.0.1'; CREATE TABLE log (n int); GRANT SELECT ON log TO {role}@'127.0.0.1'"
-    );
-    env.run(&env.spell(postgres, mysql)).await;
-    let connect = || DB::builder(pool(&env.database().url_as(role), 1), role).connect();
+    let (role, as_role) = (env.namespace(), env.role().await);
+    let mysql = format!("CREATE TABLE log (n int); GRANT SELECT ON log TO {role}@'127.0.0.1'");
+    env.run(env.spell("REVOKE CREATE ON SCHEMA public FROM PUBLIC", &mysql))
+        .await;
+    let connect = || as_role.builder().connect();
     let message = assert_refused(connect().await, "CREATE TABLE");
     drop(env.locker().await);
     assert_refused(connect().await, "GRANT");
@@ -100,23 +108,38 @@ async fn a_role_without_rights_is_told_what_to_run_and_then_works<DB: Db>(env: E
     check.await.unwrap();
 }
 
-async fn a_read_only_server_is_refused_at_connect_and_at_reconnect<DB: Db>(env: Env<DB>) {
+async fn a_server_that_turns_read_only_ends_its_leases_and_is_refused<DB: Db>(env: Env<DB>) {
     let (_server, env) = env.private(&[]).await;
-    let locks = env.locker().await;
+    let locks = env.locker_timing_out(3600).await;
+    grant_in_session(&locks, "name").await.unwrap();
     let lease = locks.acquire("name").await.unwrap();
     if env.is(Kind::Postgres) {
-        env.run(&format!(
-            "ALTER DATABASE {} SET default_transaction_read_only = on",
-            env.namespace()
-        ))
-        .await;
-        env.kill_holder("name").await;
+        let postgres = Env::<Postgres>::at(env.database.clone());
+        postgres
+            .reconfigure("default_transaction_read_only", "on")
+            .await;
     } else {
         env.run("SET GLOBAL read_only = 1").await;
     }
-    lease.lost().await;
+    // A second is promised. The rest is for a loaded machine.
+    timeout(Duration::from_secs(5), lease.lost())
+        .await
+        .expect("the holder is told");
     assert_refused(locks.acquire("name").await, "read-only");
+    assert_refused(grant_in_transaction(&locks, "name").await, "read-only");
+    assert_refused(grant_in_session(&locks, "name").await, "read-only");
     assert_refused(env.builder().connect().await, "read-only");
+}
+
+#[tokio::test]
+#[ignore = "needs Galera"]
+async fn every_node_of_galera_is_refused() {
+    let nodes = Server::galera().await;
+    let database = nodes[0].database().await;
+    for node in &nodes {
+        let env = Env::<MySql>::at(Some(database.at_port(node.port())));
+        assert_refused(env.builder().connect().await, "Galera");
+    }
 }
 
 async fn objects_that_could_repeat_a_fence_are_refused<DB: Db>(env: Env<DB>) {

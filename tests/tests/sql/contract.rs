@@ -9,13 +9,22 @@ use sqlx::{MySql, Postgres, Sqlite, SqlitePool};
 
 use crate::env::{ADVISORY_LOCKS, Db, Env};
 
+/// The `KIND` of PostgreSQL behind a pooler in transaction mode.
+const POOLED: usize = 3;
+
 struct OnServer<DB, const KIND: usize>(Env<DB>);
 
 impl<DB: Db, const KIND: usize> Fixture for OnServer<DB, KIND> {
     const HAS_DEADLINE: bool = true;
 
     async fn create(_: Duration) -> Self {
-        Self(Env::new(Some([Kind::Postgres, Kind::MariaDb, Kind::MySql][KIND])).await)
+        let kind = [Kind::Postgres, Kind::MariaDb, Kind::MySql, Kind::Postgres][KIND];
+        let env = Env::new(Some(kind)).await;
+        Self(if KIND == POOLED {
+            env.pooled(&[]).await
+        } else {
+            env
+        })
     }
 
     async fn locker(&self) -> impl Locker + 'static {
@@ -95,6 +104,7 @@ impl Fixture for InMemory {
 }
 
 suite! { #[ignore = "needs PostgreSQL"] mod postgres for OnServer<Postgres, 0>: loss, failure, leftovers }
+suite! { #[ignore = "needs PgBouncer"] mod pgbouncer for OnServer<Postgres, POOLED>: loss, failure }
 suite! { #[ignore = "needs MariaDB"] mod mariadb for OnServer<MySql, 1>: loss, failure }
 suite! { #[ignore = "needs MySQL"] mod mysql for OnServer<MySql, 2>: loss, failure }
 suite! { mod sqlite_file for InFile: loss }

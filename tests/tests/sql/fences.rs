@@ -5,6 +5,8 @@ use std::cell::Cell;
 use futures_util::future::join_all;
 use lock_core::{Fence, Lease, LockError};
 use lock_sql::{Error, Isolation, SqlLocker};
+use lock_tests::{Kind, child::Child};
+use tokio::process::Command;
 
 use crate::env::*;
 
@@ -14,6 +16,13 @@ on!(servers:
     fences_rise_across_the_restore_of_an_older_dump,
     lockers_that_start_never_lower_the_fence,
     a_late_write_is_refused_and_rolled_back,
+    a_clients_clock_does_not_lift_the_counter,
+);
+on!(pgbouncer:
+    lockers_that_start_never_lower_the_fence,
+    a_late_write_is_refused_and_rolled_back,
+    check_fence_admits_the_same_or_a_higher_fence,
+    a_clients_clock_does_not_lift_the_counter,
 );
 on!(all:
     leases_transactions_and_sessions_share_one_order,
@@ -21,32 +30,19 @@ on!(all:
     many_check_a_new_resource_at_once,
 );
 
-async fn grant<DB: Db>(locks: &SqlLocker<DB>, name: &str) -> lock_core::Result<Fence> {
-    let lease = locks.acquire(name).await?;
-    let _ = lease.release().await;
-    Ok(lease.fence())
-}
-
-/// As if the clock had been set back by a century.
-async fn outrun_the_clock<DB: Db>(env: &Env<DB>) {
-    drop(env.locker().await);
-    let postgres = "SELECT setval('fenced_lock_fence', 5000000000000000)";
-    env.run(env.spell(
-        postgres,
-        "UPDATE fenced_lock_state SET fence = 5000000000000000",
-    ))
-    .await;
-}
-
 async fn fences_rise_across_a_crash_under_load_without_help_from_the_clock<DB: Db>(env: Env<DB>) {
-    // A slow WAL writer cannot save the sequence by luck.
+    // A slow WAL writer cannot save the sequence by luck, and commits are not flushed unless we ask.
     let (mut server, env) = env.private(env.spell(&["wal_writer_delay=10s"], &[])).await;
-    outrun_the_clock(&env).await;
+    env.outrun_the_clock().await;
+    if env.is(Kind::Postgres) {
+        env.run(&format!(
+            "ALTER DATABASE {} SET synchronous_commit = off",
+            env.namespace()
+        ))
+        .await;
+    }
     let lockers = [env.locker().await, env.locker().await];
-    let (highest, grants) = (
-        Cell::new(Fence::new(5_000_000_000_000_000).unwrap()),
-        Cell::new(0),
-    );
+    let (highest, grants) = (Cell::new(Fence::new(FAR_AHEAD).unwrap()), Cell::new(0));
     for _ in 0..3 {
         let load = async |task: usize| {
             while let Ok(fence) = grant(&lockers[task % 2], &format!("name {task}")).await {
@@ -90,7 +86,7 @@ async fn fences_rise_across_the_restore_of_an_older_dump<DB: Db>(env: Env<DB>) {
 }
 
 async fn lockers_that_start_never_lower_the_fence<DB: Db>(env: Env<DB>) {
-    outrun_the_clock(&env).await;
+    env.outrun_the_clock().await;
     let (a, b) = env.pair().await;
     let rise = async {
         let mut last = grant(&a, "name").await.unwrap();
@@ -175,8 +171,7 @@ async fn check_fence_admits_the_same_or_a_higher_fence<DB: Db>(env: Env<DB>) {
     assert_eq!(env.log().await, [1, 2, 3, 5, 6]);
 
     // Every release must find what an earlier one recorded.
-    let id = "ca978112ca1bbdcafac231b39a23dc4da786eff8147c4e72b9807785afee48bb";
-    let id = env.spell(format!("'\\x{id}'"), format!("x'{id}'"));
+    let id = env.id_of_a();
     assert_eq!(
         env.run(&format!(
             "SELECT fence FROM fenced_lock_resource WHERE id = {id}"
@@ -226,4 +221,20 @@ async fn serializable_fence_checks_do_not_deadlock<DB: Db>(env: Env<DB>) {
     for error in outcomes.into_iter().filter_map(Result::err) {
         assert!(error.to_string().contains("could not serialize"), "{error}");
     }
+}
+
+async fn a_clients_clock_does_not_lift_the_counter<DB: Db>(env: Env<DB>) {
+    let library = env.dir.path().join("fast_clock.so");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/sql/fast_clock.c");
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", source, "-o"]).arg(&library);
+    assert!(cc.status().await.unwrap().success());
+    let mut fast = Child::spawn(env.worker_command(HOUR).env("LD_PRELOAD", library));
+    let mut ask = async |line| fast.ask(line).await.parse::<Fence>().unwrap();
+
+    let in_half_an_hour = Fence::new(Fence::from_clock().get() + 1_800_000_000).unwrap();
+    assert!(ask("clock").await > in_half_an_hour);
+    let theirs = ask("acquire theirs").await;
+    let ours = grant(&env.locker().await, "ours").await.unwrap();
+    assert!(theirs.max(ours) < in_half_an_hour);
 }

@@ -9,20 +9,20 @@ use tokio::{task::JoinSet, time::sleep};
 use crate::env::*;
 
 on!(servers:
-    many_leases_and_waiters_share_one_connection_and_leave_the_pool_free,
+    many_leases_and_waiters_share_a_few_connections_and_leave_the_pool_free,
     waits_that_time_out_own_nothing,
     a_lease_outlasts_the_servers_idle_timeout,
     a_tight_loop_lets_another_locker_in,
     the_documented_query_shows_a_held_lock,
     keys_are_pinned,
 );
+on!(pgbouncer: exactly_one_of_many_tries_wins, a_tight_loop_lets_another_locker_in, keys_are_pinned);
 on!(all:
     holders_can_query_through_a_pool_of_two,
     exactly_one_of_many_tries_wins,
-    max_held_caps_leases_and_scopes_together,
 );
 
-async fn many_leases_and_waiters_share_one_connection_and_leave_the_pool_free<DB: Db>(
+async fn many_leases_and_waiters_share_a_few_connections_and_leave_the_pool_free<DB: Db>(
     env: Env<DB>,
 ) {
     let rival = env.builder().max_held(1000).connect().await.unwrap();
@@ -37,26 +37,27 @@ async fn many_leases_and_waiters_share_one_connection_and_leave_the_pool_free<DB
         .acquire_all((0..500).map(|n| format!("held {n}")))
         .await
         .unwrap();
+    eventually(async || proxy.open_connections() == 1).await;
+
     let mut waiters = JoinSet::new();
     for n in 0..1000 {
         let locks = locks.clone();
         waiters.spawn(async move { locks.acquire(&format!("wanted {n}")).await.map(drop) });
     }
-    let before = proxy.round_trips();
-    eventually(async || proxy.round_trips() > before + 40).await;
-
-    assert_eq!((proxy.open_connections(), pool.size()), (1, 0));
-    assert!(waiters.try_join_next().is_none());
+    let most = env.most_connections(async {
+        env.queued(2).await;
+        assert_waits(waiters.join_next()).await;
+        blockers.release().await.unwrap();
+        for outcome in waiters.join_all().await {
+            outcome.unwrap();
+        }
+    });
+    // One is the rival's.
+    assert!(most.await <= 1 + 4);
+    assert_eq!(pool.size(), 0);
+    // The further connections close when they are idle.
+    eventually(async || proxy.open_connections() == 1).await;
     held.release().await.unwrap();
-    // In steps that `max_held` has room for.
-    for step in Vec::from_iter(blockers.iter()).chunks(250) {
-        for blocker in step {
-            blocker.release().await.unwrap();
-        }
-        for _ in step {
-            waiters.join_next().await.unwrap().unwrap().unwrap();
-        }
-    }
 }
 
 async fn holders_can_query_through_a_pool_of_two<DB: Db>(env: Env<DB>) {
@@ -131,40 +132,10 @@ async fn a_tight_loop_lets_another_locker_in<DB: Db>(env: Env<DB>) {
     tokio::select! { () = hog() => {}, () = hog() => {}, () = turns => {} }
 }
 
-async fn max_held_caps_leases_and_scopes_together<DB: Db>(env: Env<DB>) {
-    let locks = env.builder().max_held(3).connect().await.unwrap();
-    let names: Vec<_> = (0..10).map(|n| format!("name {n}")).collect();
-    let outcomes = join_all(names.iter().map(|name| locks.acquire(name))).await;
-    let (held, refused): (Vec<_>, Vec<_>) = outcomes.into_iter().partition(Result::is_ok);
-    assert_eq!(held.len(), 3);
-    for refusal in refused {
-        assert!(assert_code(refusal, "LOCK_BACKEND_FAILED").contains("max_held"));
-    }
-    let scope = locks.with_session(async |session| {
-        assert!(
-            assert_code(session.lock("scope").await, "LOCK_BACKEND_FAILED").contains("max_held")
-        );
-        for lease in held.iter().flatten() {
-            lease.release().await?;
-        }
-        Ok::<_, lock_sql::Error>(session.lock("scope").await?)
-    });
-    scope.await.unwrap();
-    let rival = env.locker().await;
-    for name in &names {
-        assert!(!is_held(&rival, name).await);
-    }
-}
-
 async fn the_documented_query_shows_a_held_lock<DB: Db>(env: Env<DB>) {
     let marker = env.spell("-- PostgreSQL: who holds", "-- MySQL, MariaDB: who holds");
-    let mut blocks = include_str!("../../../docs/sql.md").split("```");
-    let query = blocks.find_map(|block| {
-        block
-            .strip_prefix("sql\n")
-            .filter(|sql| sql.starts_with(marker))
-    });
-    let query = query.unwrap().replace("my-namespace", env.namespace());
+    let query = documented(include_str!("../../../docs/sql.md"), marker);
+    let query = query.replace("my-namespace", env.namespace());
     let ask = async || env.client(query.as_bytes()).await.trim().parse().ok();
     let lease = env.locker().await.acquire("daily-report").await.unwrap();
     assert_eq!(ask().await, Some(env.holder("daily-report").await.unwrap()));

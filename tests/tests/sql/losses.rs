@@ -12,6 +12,13 @@ on!(servers:
     everyone_who_wants_one_name_on_a_dead_server_fails_together,
     a_killed_connection_ends_its_leases_and_later_calls_reconnect,
     a_waiter_outlasts_a_cut_connection,
+    a_waiter_dropped_at_any_step_of_a_reconnect_leaves_no_lock,
+    a_holder_behind_a_silent_network_learns_before_another_gets_in,
+    a_stopped_holder_loses_its_lock_and_is_told_when_it_resumes,
+    a_server_that_does_not_answer_is_a_failure_and_never_busy,
+);
+on!(pgbouncer:
+    a_waiter_outlasts_a_cut_connection,
     a_holder_behind_a_silent_network_learns_before_another_gets_in,
     a_stopped_holder_loses_its_lock_and_is_told_when_it_resumes,
     a_server_that_does_not_answer_is_a_failure_and_never_busy,
@@ -56,8 +63,8 @@ async fn a_waiter_outlasts_a_cut_connection<DB: Db>(env: Env<DB>) {
     let (locks, rival) = (through.locker().await, env.locker().await);
     let held = rival.acquire("name").await.unwrap();
     let (lease, ()) = tokio::join!(locks.acquire("name"), async {
-        let (trips, connections) = (proxy.round_trips(), proxy.connections());
-        eventually(async || proxy.round_trips() > trips + 2).await;
+        env.someone_waits().await;
+        let connections = proxy.connections();
         proxy.cut();
         eventually(async || proxy.connections() > connections).await;
         held.release().await.unwrap();
@@ -119,4 +126,29 @@ async fn everyone_who_wants_one_name_on_a_dead_server_fails_together<DB: Db>(env
         assert_code(wait, "LOCK_BACKEND_FAILED");
     }
     assert_eq!(proxy.connections() - before, 1);
+}
+
+async fn a_waiter_dropped_at_any_step_of_a_reconnect_leaves_no_lock<DB: Db>(env: Env<DB>) {
+    let (proxy, through) = env.proxied().await;
+    let (locks, rival) = (through.locker_timing_out(3600).await, env.locker().await);
+    for answers in 0.. {
+        let held = soon("the next holder", rival.acquire("name"))
+            .await
+            .unwrap();
+        let granted = tokio::select! {
+            lease = locks.acquire("name") => Some(lease.unwrap()),
+            () = async {
+                env.someone_waits().await;
+                proxy.silence();
+                proxy.cut();
+                held.release().await.unwrap();
+                proxy.silence_after(answers).await;
+            } => None,
+        };
+        proxy.resume();
+        if granted.is_some() {
+            return assert!(answers > 1);
+        }
+        grant(&locks, "another").await.unwrap();
+    }
 }

@@ -5,7 +5,10 @@ use std::{fs, os::unix::fs::symlink, time::Duration};
 use lock_core::{Fence, Lease};
 use lock_sql::{Error, Isolation, RowLock, SqliteLocker};
 use lock_tests::sql::pool;
-use sqlx::{Sqlite, SqlitePool};
+use sqlx::{
+    Sqlite, SqlitePool,
+    sqlite::{SqliteConnectOptions, SqlitePoolOptions},
+};
 
 use crate::env::*;
 
@@ -164,4 +167,73 @@ async fn a_nested_transaction_that_ends_the_outer_one_half_applies_nothing(env: 
     });
     assert_code(transaction.await, "LOCK_BACKEND_FAILED");
     assert_eq!(env.log().await, []);
+}
+
+#[tokio::test]
+async fn databases_in_memory_share_their_locks_exactly_if_they_share_their_data() {
+    let named = |name| SqliteConnectOptions::new().filename(name);
+    let private = named("twin").in_memory(true).shared_cache(false);
+    let shared = named("file:twin?mode=memory&cache=shared");
+    let pairs = [
+        (private.clone(), private.clone(), false),
+        (named(":memory:"), named(":memory:"), false),
+        (named(""), named(""), false),
+        (private, shared.clone(), false),
+        (
+            shared.clone(),
+            named("file:other?mode=memory&cache=shared"),
+            false,
+        ),
+        (shared.clone(), shared.clone(), true),
+        (
+            shared.clone(),
+            named("file:twin?cache=shared&mode=memory"),
+            true,
+        ),
+        (
+            shared.clone(),
+            named("file:%74win?mode=memory&cache=shared"),
+            true,
+        ),
+        (
+            shared,
+            named("file:twin").in_memory(true).shared_cache(true),
+            true,
+        ),
+        (
+            named("file:/twin?vfs=memdb"),
+            named("/twin").vfs("memdb"),
+            true,
+        ),
+        (
+            named("file:twin?vfs=memdb"),
+            named("file:twin?vfs=memdb"),
+            false,
+        ),
+    ];
+    let mut wrong = Vec::new();
+    for (n, (a, b, same)) in pairs.into_iter().enumerate() {
+        let [a, b] = [a, b].map(|it| {
+            SqlitePoolOptions::new()
+                .max_connections(1)
+                .connect_lazy_with(it)
+        });
+        let on = async |pool: &SqlitePool, sql| {
+            run::<Sqlite>(&mut pool.acquire().await.unwrap(), sql).await
+        };
+        on(&a, "CREATE TABLE mark (n INT)").await.unwrap();
+        assert_eq!(
+            on(&b, "SELECT n FROM mark").await.is_ok(),
+            same,
+            "the data of pair {n}"
+        );
+        let connect = async |pool: &SqlitePool| SqliteLocker::connect(pool.clone()).await.unwrap();
+        let lease = connect(&a).await.acquire("name").await.unwrap();
+        if is_held(&connect(&b).await, "name").await != same {
+            wrong.push(n);
+        }
+        lease.release().await.unwrap();
+        tokio::join!(a.close(), b.close());
+    }
+    assert_eq!(wrong, [0; 0], "these pairs are wrong");
 }

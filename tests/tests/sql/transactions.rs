@@ -28,6 +28,15 @@ on!(servers:
     the_isolation_level_can_be_chosen,
     an_ignored_deadlock_of_rows_saves_nothing,
 );
+on!(pgbouncer:
+    a_lock_ends_after_commit_rollback_and_panic_and_not_before,
+    a_nested_transactions_lock_outlasts_its_rollback,
+    refused_locks_leave_the_transaction_usable,
+    competing_transactions_lose_no_update,
+    a_transaction_that_ended_early_is_not_reported_as_committed,
+    opposite_orders_end_with_one_deadlock,
+    the_isolation_level_can_be_chosen,
+);
 
 async fn a_lock_ends_after_commit_rollback_and_panic_and_not_before<DB: Db>(env: Env<DB>) {
     let (locks, rival) = env.pair().await;
@@ -189,6 +198,8 @@ async fn a_wait_that_runs_out_changes_no_setting<DB: Db>(env: Env<DB>) {
         "SELECT CRC32(CONCAT(@@autocommit, @@{prefix}_read_only, @@{prefix}_isolation, @@lock_wait_timeout, CONNECTION_ID()))"
     );
     let (settings, pool) = (env.spell(postgres, &mysql), env.pool(1));
+    // TCP's keepalive is ours from the first lock to the end of the scope.
+    let in_scope = &settings.replace("pg_settings", "pg_settings WHERE name NOT LIKE 'tcp%'");
     let (locks, rival) = (env.locker_on(&pool).await, env.locker().await);
     let outside = async || {
         run::<DB>(&mut pool.acquire().await.unwrap(), settings)
@@ -199,18 +210,18 @@ async fn a_wait_that_runs_out_changes_no_setting<DB: Db>(env: Env<DB>) {
     for end in [give_up(), Ok(())] {
         let busy = rival.acquire("busy").await.unwrap();
         let transaction = locks.with_transaction(async |tx| {
-            let inside = run::<DB>(tx, settings).await?;
+            let inside = run::<DB>(tx, in_scope).await?;
             assert_code(
                 tx.lock_timeout("busy", Duration::from_millis(20)).await,
                 "LOCK_TIMED_OUT",
             );
-            assert_eq!(run::<DB>(tx, settings).await?, inside);
+            assert_eq!(run::<DB>(tx, in_scope).await?, inside);
             let (granted, ()) = tokio::join!(tx.lock("busy"), async {
                 env.someone_waits().await;
                 drop(busy);
             });
             granted?;
-            assert_eq!(run::<DB>(tx, settings).await?, inside);
+            assert_eq!(run::<DB>(tx, in_scope).await?, inside);
             end
         });
         if let outcome @ Err(_) = transaction.await {
