@@ -21,6 +21,11 @@ pub(crate) trait ByHand: Db {
 
     fn update(conn: &mut Self::Connection, id: i32) -> BoxFuture<'_, Result<()>>;
 
+    /// Waits in the server's queue, and draws no fence.
+    async fn lock(conn: &mut Self::Connection, name: &str) -> Result<()>;
+
+    async fn unlock(conn: &mut Self::Connection, name: &str) -> Result<()>;
+
     fn lock_and_unlock(pool: &Pool<Self>, name: &str) -> impl Future<Output = Result<()>> + Send;
 
     fn transaction(
@@ -38,6 +43,18 @@ impl ByHand for Postgres {
     fn update(conn: &mut PgConnection, id: i32) -> BoxFuture<'_, Result<()>> {
         let update = query("UPDATE counters SET n = n + 1 WHERE id = $1").bind(id);
         Box::pin(async { update.execute(conn).await.map(drop) })
+    }
+
+    async fn lock(conn: &mut PgConnection, name: &str) -> Result<()> {
+        PgAdvisoryLock::new(name).acquire(conn).await?.leak();
+        Ok(())
+    }
+
+    async fn unlock(conn: &mut PgConnection, name: &str) -> Result<()> {
+        PgAdvisoryLock::new(name)
+            .force_release(conn)
+            .await
+            .map(drop)
     }
 
     /// With no fence.
@@ -72,6 +89,18 @@ impl ByHand for Postgres {
     }
 }
 
+/// A lock with no fence, in the only way that is safe behind a pooler in transaction mode.
+pub(crate) async fn lock_and_unlock_pooled(pool: &Pool<Postgres>, name: &str) -> Result<()> {
+    let key = PgAdvisoryLock::new(name).key().as_bigint().unwrap();
+    let mut conn = pool.acquire().await?;
+    Postgres::run(
+        &mut conn,
+        format!("BEGIN; SELECT 1 FROM pg_advisory_xact_lock({key})"),
+    )
+    .await?;
+    Postgres::run(&mut conn, "COMMIT".into()).await.map(drop)
+}
+
 const DRAW: &str = "UPDATE fence SET n = LAST_INSERT_ID(n + 1) WHERE id = 1";
 
 impl ByHand for MySql {
@@ -83,19 +112,28 @@ impl ByHand for MySql {
         Box::pin(async { update.execute(conn).await.map(drop) })
     }
 
+    async fn lock(conn: &mut MySqlConnection, name: &str) -> Result<()> {
+        query("SELECT GET_LOCK(?, 60)")
+            .bind(name)
+            .execute(conn)
+            .await
+            .map(drop)
+    }
+
+    async fn unlock(conn: &mut MySqlConnection, name: &str) -> Result<()> {
+        query("SELECT RELEASE_LOCK(?)")
+            .bind(name)
+            .execute(conn)
+            .await
+            .map(drop)
+    }
+
     /// With a fence.
     async fn lock_and_unlock(pool: &Pool<Self>, name: &str) -> Result<()> {
         let mut conn = pool.acquire().await?;
-        query("SELECT GET_LOCK(?, 60)")
-            .bind(name)
-            .execute(&mut *conn)
-            .await?;
+        Self::lock(&mut conn, name).await?;
         query(DRAW).execute(&mut *conn).await?;
-        query("SELECT RELEASE_LOCK(?)")
-            .bind(name)
-            .execute(&mut *conn)
-            .await
-            .map(drop)
+        Self::unlock(&mut conn, name).await
     }
 
     async fn transaction(
@@ -108,10 +146,7 @@ impl ByHand for MySql {
         let mut conn = pool.acquire().await?;
         let mut tx = conn.begin().await?;
         if fencing != Fencing::NoLock {
-            query("SELECT GET_LOCK(?, 60)")
-                .bind(name)
-                .execute(&mut *tx)
-                .await?;
+            Self::lock(&mut tx, name).await?;
         }
         if fencing == Fencing::Durable {
             query(DRAW).execute(side).await?;
@@ -119,10 +154,7 @@ impl ByHand for MySql {
         Self::update(&mut tx, id).await?;
         tx.commit().await?;
         if fencing != Fencing::NoLock {
-            query("SELECT RELEASE_LOCK(?)")
-                .bind(name)
-                .execute(&mut *conn)
-                .await?;
+            Self::unlock(&mut conn, name).await?;
         }
         Ok(())
     }

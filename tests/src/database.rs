@@ -1,11 +1,17 @@
 //! One test's database, and the ways to reach it.
 
-use std::hash::{BuildHasher, RandomState};
+use std::{
+    hash::{BuildHasher, RandomState},
+    time::Duration,
+};
 
 use sqlx::{AssertSqlSafe, Connection, MySqlConnection, PgConnection, raw_sql};
 use tokio::process::Command;
 
-use crate::{Kind, Proxy, Server, server::shared_port};
+use crate::{
+    Kind, Proxy, Server,
+    server::{cpu_time, shared_port},
+};
 
 /// The address of a database, which lasts as long as its server.
 #[derive(Clone, Debug)]
@@ -98,6 +104,11 @@ impl Database {
     pub fn through_pgbouncer(&self, mode: PoolMode) -> Self {
         assert_eq!(self.port, shared_port(Kind::Postgres.name()));
         self.at_port(shared_port(&format!("pgbouncer_{mode:?}")))
+    }
+
+    /// The processor time that its server has used, for all of its databases.
+    pub fn server_cpu_time(&self) -> Duration {
+        cpu_time(self.kind, self.port)
     }
 
     /// Runs `sql` as the superuser, on a connection of its own.

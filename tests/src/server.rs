@@ -1,6 +1,6 @@
 //! The kinds of server, and private instances of them. The script `tests/server` does the work.
 
-use std::path::PathBuf;
+use std::{fs, path::PathBuf, time::Duration};
 
 use tokio::process::Command;
 
@@ -148,6 +148,35 @@ impl Drop for Server {
     fn drop(&mut self) {
         self.script.finish_blocking();
     }
+}
+
+/// The processor time of the server on `port`, with that of its children, to a hundredth of a second.
+pub(crate) fn cpu_time(kind: Kind, port: u16) -> Duration {
+    let read = |path: String| fs::read_to_string(path).unwrap_or_default();
+    let file = if kind == Kind::Postgres {
+        "data/postmaster.pid"
+    } else {
+        "pid"
+    };
+    let file = read(format!("/tmp/fenced-lock-server-{port}/{file}"));
+    let pid = file.lines().next().expect("tests/server runs this server");
+    let children = read(format!("/proc/{pid}/task/{pid}/children"));
+    let ticks = |pid| -> u64 {
+        // User and system time, its own and that of the children that have ended.
+        let stat = read(format!("/proc/{pid}/stat"));
+        stat.split(' ')
+            .skip(13)
+            .take(4)
+            .flat_map(str::parse::<u64>)
+            .sum()
+    };
+    Duration::from_millis(
+        10 * children
+            .split_whitespace()
+            .chain([pid])
+            .map(ticks)
+            .sum::<u64>(),
+    )
 }
 
 /// The port of one of the servers of `tests/with-servers`.
