@@ -171,7 +171,12 @@ async fn objects_that_could_repeat_a_fence_are_refused<DB: Db>(env: Env<DB>) {
         "ENGINE = InnoDB",
         "InnoDB",
     )];
+    let version = "SELECT current_setting('server_version_num')::int";
+    let sequences_are_always_logged = env.is(Kind::Postgres) && env.run(version).await[0] < 150_000;
     for (object, spoil, mend, cause) in env.spell(&postgres[..], &mysql) {
+        if sequences_are_always_logged && object.starts_with("SEQUENCE") && *cause == "UNLOGGED" {
+            continue;
+        }
         drop(env.locker().await);
         env.run(&format!("ALTER {object} {spoil}")).await;
         assert_refused(env.builder().connect().await, cause);
