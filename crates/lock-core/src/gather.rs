@@ -16,8 +16,7 @@ use futures_util::future::{BoxFuture, join_all, poll_immediate};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    Cause, Lease, LockError, Locker, Result, backend::FOREVER, renew::until_lost,
-    together::Together,
+    Lease, LockError, Locker, Result, backend::FOREVER, renew::until_lost, together::Together,
 };
 
 /// Shared with its renewal while a set is being gathered.
@@ -66,13 +65,16 @@ pub(crate) async fn gather<L: Locker + ?Sized>(
 
 fn refuse_oversized(count: usize, full: &LockError) -> Result<()> {
     match full {
-        LockError::AtCapacity { name, limit, .. } if count > *limit => {
-            let cause = format!("the set has {count} names, and the locker holds at most {limit}");
-            Err(LockError::at_capacity(
-                name,
-                *limit,
-                Cause::from(cause).permanent(),
-            ))
+        LockError::AtCapacity {
+            name,
+            limit,
+            source,
+            ..
+        } if count > *limit => {
+            let cause = source
+                .clone()
+                .context(format_args!("the set has {count} names"));
+            Err(LockError::at_capacity(name, *limit, cause.permanent()))
         }
         _ => Ok(()),
     }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use lock_core::LockError;
 use lock_core::LockerExt;
 use lock_sql::{Error, Transaction};
 use sqlx::Connection;
@@ -54,12 +55,20 @@ pub(crate) async fn cancel_at<T>(polls: i64, future: impl Future<Output = T>) ->
     .await
 }
 
+/// Behind a pooler a nested transaction can take no lock, and goes on without.
+async fn lock_inner<DB: Db>(nested: &mut Transaction<'_, DB>) -> Result<(), LockError> {
+    match nested.lock("inner").await {
+        Ok(_) | Err(LockError::Unsupported { .. }) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
 /// Writes `base + 1` to `base + 3`, by way of a lock, a savepoint and a fence check.
 async fn three_writes<DB: Db>(tx: &mut Transaction<'_, DB>, base: i64) -> Result<(), Error> {
     write::<DB>(tx, base + 1).await?;
     let fence = tx.lock("outer").await?;
     let nested = tx.with_transaction(async |nested| {
-        nested.lock("inner").await?;
+        lock_inner(nested).await?;
         write::<DB>(nested, base + 2).await
     });
     nested.await?;
@@ -129,7 +138,7 @@ async fn a_call_dropped_at_any_poll_cannot_half_apply_the_transaction<DB: Db>(en
         let transaction = locks.with_transaction(async |tx| {
             write::<DB>(tx, 10 * polls + 1).await?;
             let nested = tx.with_transaction(async |nested| {
-                nested.lock("inner").await?;
+                lock_inner(nested).await?;
                 write::<DB>(nested, 10 * polls + 2).await
             });
             cancel_at(polls, nested).await;

@@ -28,7 +28,12 @@ impl<DB: Db, const KIND: usize> Fixture for OnServer<DB, KIND> {
     }
 
     async fn locker(&self) -> impl Locker + 'static {
-        self.0.locker().await
+        // One case holds more names than the default behind a pooler allows.
+        let builder = self
+            .0
+            .builder()
+            .max_held(if KIND == POOLED { 32 } else { 512 });
+        builder.connect().await.unwrap()
     }
 }
 

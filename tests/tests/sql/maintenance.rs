@@ -72,11 +72,21 @@ async fn an_index_is_built_while_a_transaction_waits(env: Env<Postgres>) {
     .await;
 }
 
+/// A build waits for the end of a transaction that it finds blocked, and the library cannot begin
+/// the caller's again. So the wait is what gives way.
 async fn an_index_is_built_while_the_callers_transaction_waits(env: Env<Postgres>) {
-    assert_both_finish(&env, async |locks| {
-        grant_in_own_transaction(&env, locks, "name").await
-    })
+    let ((locks, _), mut conn) = (env.pair().await, env.connection().await);
+    let mut execute = async |sql: &str| run::<Postgres>(&mut conn, sql).await.unwrap();
+    execute(&format!(
+        "SELECT 1 FROM pg_advisory_lock({})",
+        env.key("name")
+    ))
     .await;
+    let (waited, _) = tokio::join!(grant_in_own_transaction(&env, &locks, "name"), async {
+        env.someone_waits().await;
+        soon("the build", execute("CREATE INDEX CONCURRENTLY ON log (n)")).await
+    });
+    assert!(assert_code(waited, "LOCK_DEADLOCK").contains("index build"));
 }
 
 async fn waits_do_not_hold_up_vacuum(env: Env<Postgres>) {

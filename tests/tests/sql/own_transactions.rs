@@ -69,7 +69,7 @@ async fn a_waiter_sees_the_last_holders_writes(env: Env<Postgres>) {
         rival.acquire("name").await.unwrap(),
         pool.begin().await.unwrap(),
     );
-    let settings = "SELECT hashtext(string_agg(setting, ',' ORDER BY name)) FROM pg_settings WHERE name NOT LIKE 'tcp%'";
+    let settings = "SELECT hashtext(string_agg(setting, ',' ORDER BY name)) FROM pg_settings WHERE name NOT LIKE 'plpgsql.%'";
     let before = run::<Postgres>(&mut tx, settings).await.unwrap();
     let (fence, ()) = tokio::join!(locks.lock_in(&mut tx, "name"), async {
         env.someone_waits().await;

@@ -17,6 +17,7 @@ on!(pgbouncer:
     a_lease_holds_no_snapshot_and_no_transaction_id,
     backends_are_bounded_by_max_held_and_max_connections,
     nothing_stays_on_a_backend_however_the_client_ends,
+    a_nested_transactions_lock_is_refused,
 );
 
 async fn pooled_and_direct_clients_exclude_each_other_and_share_an_order(env: Env<Postgres>) {
@@ -162,11 +163,12 @@ async fn backends_are_bounded_by_max_held_and_max_connections(env: Env<Postgres>
 
 /// Borrows all of the pooler's backends at once, and looks at each.
 async fn assert_clean(env: &Env<Postgres>, after: &str) {
-    // PgBouncer makes these settings itself.
+    // PgBouncer makes these settings itself, but for the last, which each transaction makes anew.
     let leftovers = "BEGIN; SELECT count(*) FROM pg_prepared_statements;
         SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid();
         SELECT count(*) FROM pg_settings WHERE source = 'session' AND name NOT IN
-            ('application_name', 'client_encoding', 'DateStyle', 'TimeZone', 'standard_conforming_strings')";
+            ('application_name', 'client_encoding', 'DateStyle', 'TimeZone', 'standard_conforming_strings',
+             'transaction_isolation')";
     let mut borrowed = Vec::new();
     for _ in 0..BACKENDS {
         let mut conn = env.connection().await;
@@ -233,4 +235,17 @@ async fn nothing_stays_on_a_backend_however_the_client_ends(env: Env<Postgres>) 
     for name in ["name", "lease", "scope"] {
         assert_freed(&rival, name).await;
     }
+}
+
+async fn a_nested_transactions_lock_is_refused(env: Env<Postgres>) {
+    let (locks, rival) = env.pair().await;
+    let transaction = locks.with_transaction(async |tx| {
+        let nested = tx.with_transaction(async |nested| Ok::<_, Error>(nested.lock("name").await?));
+        assert_code(nested.await, "LOCK_UNSUPPORTED");
+        assert!(!is_held(&rival, "name").await);
+        tx.lock("name").await?;
+        write::<Postgres>(tx, 1).await
+    });
+    transaction.await.unwrap();
+    assert_eq!(env.log().await, [1]);
 }

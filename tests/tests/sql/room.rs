@@ -20,6 +20,7 @@ on!(all:
     leases_and_scopes_share_the_room,
     a_waiter_takes_no_room_until_it_is_granted,
     waiting_sessions_leave_their_holder_a_connection,
+    waiters_beyond_twice_the_pool_are_refused_for_their_holder,
     waiting_scopes_are_not_refused_if_their_holder_needs_no_connection,
 );
 on!(servers: waiting_transactions_leave_their_holder_a_connection);
@@ -151,9 +152,22 @@ async fn assert_the_holder_finishes<DB: Db>(
             lease.release().await.unwrap();
         }
     );
-    let mut refusals = outcomes.into_iter().filter(Result::is_err);
-    assert_code(refusals.next().unwrap(), "LOCK_AT_CAPACITY");
-    assert_eq!(refusals.count(), 0, "one refusal is enough");
+    assert!(outcomes.iter().all(Result::is_ok), "{outcomes:?}");
+}
+
+/// As many leave the pool as it has places, and the holder is behind all of the others.
+async fn waiters_beyond_twice_the_pool_are_refused_for_their_holder<DB: Db>(env: Env<DB>) {
+    let locks = env.locker_on(&env.pool(2)).await;
+    let lease = locks.acquire("name").await.unwrap();
+    let waiters = join_all((0..8).map(|_| grant_in_transaction(&locks, "name")));
+    let holder = lease.run(locks.with_fenced_transaction(&lease, async |_| Ok::<_, Error>(())));
+    let (outcomes, held) = tokio::join!(biased; waiters, soon("the holder", holder));
+    held.unwrap();
+    let (granted, refused): (Vec<_>, Vec<_>) = outcomes.into_iter().partition(Result::is_ok);
+    assert_eq!((granted.len(), refused.len()), (3, 5), "{refused:?}");
+    for refusal in refused {
+        assert_code(refusal, "LOCK_AT_CAPACITY");
+    }
 }
 
 async fn waiting_transactions_leave_their_holder_a_connection<DB: Db>(env: Env<DB>) {

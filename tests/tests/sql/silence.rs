@@ -96,6 +96,8 @@ async fn a_vanished_hosts_names_are_freed<DB: Db>(kind: Kind) {
     let vanish = async {
         holding.wait().await;
         near.someone_waits().await;
+        // Keepalive runs only once the last answer has been acknowledged, which TCP may put off.
+        sleep(Duration::from_millis(300)).await;
         network.vanish().await;
         // The server grants this to a waiter that is no longer there.
         wanted.release().await.unwrap();

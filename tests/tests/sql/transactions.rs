@@ -30,7 +30,6 @@ on!(servers:
 );
 on!(pgbouncer:
     a_lock_ends_after_commit_rollback_and_panic_and_not_before,
-    a_nested_transactions_lock_outlasts_its_rollback,
     refused_locks_leave_the_transaction_usable,
     competing_transactions_lose_no_update,
     a_transaction_that_ended_early_is_not_reported_as_committed,

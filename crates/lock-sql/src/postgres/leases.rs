@@ -266,7 +266,7 @@ impl Connection for Direct {
         let wait = format!(
             "{} {}; EXECUTE fenced_lock_step ('{{{}}}', '{{}}', false, {}, {})",
             tag(token),
-            sql::wait(key, limit),
+            sql::wait(key, limit, true),
             bigint(key),
             known.epoch,
             known.last

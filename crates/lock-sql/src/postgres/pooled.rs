@@ -166,7 +166,8 @@ impl Connection for Pooled {
     }
 
     async fn wait(&mut self, key: Key, limit: Duration, token: Token) -> Result<Reply, Fault> {
-        self.take(key, &tag(token), &sql::wait(key, limit)).await
+        self.take(key, &tag(token), &sql::wait(key, limit, true))
+            .await
     }
 
     async fn query(&mut self, sql: &str) -> Result<Rows, Fault> {

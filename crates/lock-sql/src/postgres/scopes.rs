@@ -315,7 +315,9 @@ impl LockSql<Postgres> for PgScopes {
                 )
             }
         };
-        let (tag, wait) = (tag(attempt.token), sql::wait(attempt.key, limit));
+        // The caller's transaction goes on after a dropped wait, with nobody to undo an error.
+        let is_quiet = attempt.request.position == Position::Callers;
+        let (tag, wait) = (tag(attempt.token), sql::wait(attempt.key, limit, is_quiet));
         let wait = format!(
             "{tag} {begin} {wait}; SELECT {}; {end}",
             self.try_call(attempt)
@@ -327,6 +329,9 @@ impl LockSql<Postgres> for PgScopes {
                 ));
             }
             Ok(_) => return Ok(Waited::Ended),
+            Err(error) if has_code(&error, "55P03") => {
+                return query(conn, undo).await.map(|_| Waited::Ended);
+            }
             Err(error) if has_code(&error, "40P01") || has_code(&error, "57014") => error,
             Err(error) => return Err(error),
         };

@@ -61,15 +61,18 @@ pub(super) fn tag(token: Token) -> String {
     format!("/* {token} */")
 }
 
-/// Waits for `key`, as a lock of the transaction, and logs no error if that ends without it. A
-/// try that follows tells which, so a timeout or a cancel that races the grant leaves no doubt.
-pub(super) fn wait(key: Key, limit: Duration) -> String {
+/// Waits for `key`, as a lock of the transaction, so that a rollback settles a timeout or a cancel
+/// that races the grant. Those are errors, unless it is `quiet`: then a try must tell the outcome.
+pub(super) fn wait(key: Key, limit: Duration, quiet: bool) -> String {
     let (key, limit) = (spell(key), millis(limit));
-    format!(
-        "SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = {limit};
-         DO $$ BEGIN PERFORM pg_advisory_xact_lock({key});
-         EXCEPTION WHEN lock_not_available OR query_canceled THEN NULL; END $$"
-    )
+    let wait = match quiet {
+        false => format!("SELECT WHERE pg_advisory_xact_lock({key}) IS NULL"),
+        true => format!(
+            "DO $$ BEGIN PERFORM pg_advisory_xact_lock({key});
+             EXCEPTION WHEN lock_not_available OR query_canceled THEN NULL; END $$"
+        ),
+    };
+    format!("SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = {limit}; {wait}")
 }
 
 /// Lifts PostgreSQL 17's limit on the length of the transaction.

@@ -11,6 +11,9 @@ use tokio::time::Instant;
 use super::borrowed::Borrowed;
 use crate::{error::Error, rows::Rows};
 
+/// How often a bounded wait looks again at a fence record that is locked.
+pub(crate) const RECORD_POLL: Duration = Duration::from_millis(10);
+
 /// Makes the [`Locks`] of each scope of one locker.
 pub(crate) type Enter<DB> = Box<dyn Fn() -> Result<Box<dyn Locks<DB>>> + Send + Sync>;
 
@@ -20,6 +23,9 @@ pub(crate) trait Locks<DB: Database>: Send + Sync {
     fn dialect(&self) -> &dyn Dialect<DB>;
 
     fn events(&self) -> Events;
+
+    /// Whether a lease of this scope's locker has `name`.
+    fn is_leased(&self, name: &str) -> bool;
 
     /// Resolves if the server goes silent.
     fn silence(&self) -> BoxFuture<'static, LockError>;

@@ -9,15 +9,12 @@ use lock_core::{
 use sqlx::Database;
 
 use super::{
-    dialect::{LockFailure, LockRequest, Locks, Mark, Outcome, Position, Record},
+    dialect::{LockFailure, LockRequest, Locks, Mark, Outcome, Position, RECORD_POLL, Record},
     level::{Kind, Level},
     pool_share::MakeWay,
     scope::{Held, Raised, Scope, State},
 };
 use crate::{clock::Clock, error::failed};
-
-/// How often a bounded wait looks again at a fence record that is locked.
-const RECORD_POLL: Duration = Duration::from_millis(10);
 
 impl<DB: Database> Level<'_, DB> {
     pub(super) async fn lock(&mut self, name: &str, wait: Duration) -> Result<Fence> {
@@ -125,6 +122,7 @@ impl<DB: Database> Scope<DB> {
     ) -> Result<Option<(Fence, Record)>, LockFailure> {
         loop {
             let (context, is_in_pool, mut way) = (&*self.context, self.conn.is_in_pool(), None);
+            let is_leased = request.deadline.is_some() && self.locks.is_leased(request.name);
             let crowded = Box::pin(async {
                 if !is_in_pool {
                     return pending().await;
@@ -132,7 +130,7 @@ impl<DB: Database> Scope<DB> {
                 way = Some(
                     context
                         .share
-                        .until_crowded(&context.pool, &context.clock)
+                        .until_crowded(&context.pool, is_leased, &context.clock)
                         .await,
                 );
             });

@@ -24,7 +24,9 @@ use crate::{clock::Clock, room::Room, sync::lock};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 const LEAVE_AFTER: Duration = Duration::from_millis(250);
-const REFUSE_AFTER: Duration = Duration::from_secs(2);
+/// A lease's holder very likely needs the pool. Any other has a connection, or may be elsewhere.
+const REFUSE_FOR_LEASE_AFTER: Duration = Duration::from_secs(2);
+const REFUSE_AFTER: Duration = Duration::from_secs(15);
 
 pub(super) struct PoolShare {
     pub(super) size: usize,
@@ -116,23 +118,36 @@ impl PoolShare {
         })
     }
 
-    /// Counts as a waiter in `pool`, and resolves if that has to make way.
+    /// Counts as a waiter in `pool`, for a name that `is_leased` here or not, and resolves if that
+    /// has to make way.
     pub(super) async fn until_crowded<DB: Database>(
         &self,
         pool: &Pool<DB>,
+        is_leased: bool,
         clock: &Clock,
     ) -> MakeWay {
+        let patience = if is_leased {
+            REFUSE_FOR_LEASE_AFTER
+        } else {
+            REFUSE_AFTER
+        };
         let waiter = Waiter::join(self);
         loop {
             let is_dry = pool.num_idle() == 0 && pool.size() as usize >= self.size;
-            if let Some(way) = self.verdict(waiter.1, is_dry, clock.now()) {
+            if let Some(way) = self.verdict(waiter.1, is_dry, patience, clock.now()) {
                 return way;
             }
             clock.sleep(LOOK_EVERY).await;
         }
     }
 
-    fn verdict(&self, waiter: u64, is_dry: bool, now: Instant) -> Option<MakeWay> {
+    fn verdict(
+        &self,
+        waiter: u64,
+        is_dry: bool,
+        patience: Duration,
+        now: Instant,
+    ) -> Option<MakeWay> {
         let (mut state, ended) = (lock(&self.state), self.ended.load(Relaxed));
         let mut rooms = state.rooms.iter().filter_map(Weak::upgrade);
         let has_holder = rooms.any(|room| room.is_in_use());
@@ -144,7 +159,7 @@ impl PoolShare {
             true if state.out_of_pool < self.size && still_for >= LEAVE_AFTER => {
                 Some(MakeWay::LeavePool)
             }
-            true if still_for >= REFUSE_AFTER => Some(MakeWay::GiveUp),
+            true if still_for >= patience => Some(MakeWay::GiveUp),
             _ => None,
         }
     }

@@ -26,10 +26,14 @@ use crate::{
     room::Slot,
     scopes::{
         Borrowed,
-        dialect::{Dialect, LockFailure, LockRequest, Locks, Mark, Outcome, Record},
+        dialect::{
+            Dialect, LockFailure, LockRequest, Locks, Mark, Outcome, Position, RECORD_POLL, Record,
+        },
     },
     token::Token,
 };
+
+const SAVEPOINT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct ServerLocks<DB: Database> {
     driver: Arc<Driver>,
@@ -102,13 +106,30 @@ impl<DB: Database> ServerLocks<DB> {
         let record = match is_recorded {
             Some(false) => Record::Absent,
             Some(true) if stamp.is_pooled => Record::Pending,
-            _ => {
-                let resource = self.sql.resource(name);
-                let raised = self.sql.raise_aside(driver, Mark { resource, fence });
-                raised.await.map_err(refused)?
-            }
+            _ => self.raise_aside(request, fence).await.map_err(refused)?,
         };
         Ok(Some((fence, record)))
+    }
+
+    /// A record that is locked is left for the scope to wait for, where the server can see a
+    /// deadlock. But what a savepoint raises it can also undo, so there this waits a little first.
+    async fn raise_aside(&self, request: &LockRequest<'_>, fence: Fence) -> Result<Record, Fault> {
+        let (clock, resource) = (&self.driver.clock, self.sql.resource(request.name));
+        let patience = match request.position {
+            Position::Savepoint => request.time_left(clock.now()).min(SAVEPOINT_PATIENCE),
+            _ => Duration::ZERO,
+        };
+        let until = clock.now() + patience;
+        loop {
+            let record = self
+                .sql
+                .raise_aside(&self.driver, Mark { resource, fence })
+                .await?;
+            if record != Record::Pending || clock.now() >= until {
+                return Ok(record);
+            }
+            clock.sleep(RECORD_POLL).await;
+        }
     }
 
     /// Frees or looks at the locks of `names`, and ends those that are freed or missing.
@@ -153,6 +174,10 @@ impl<DB: Database> Locks<DB> for ServerLocks<DB> {
 
     fn events(&self) -> Events {
         self.driver.server.events()
+    }
+
+    fn is_leased(&self, name: &str) -> bool {
+        self.driver.holds(self.key(name))
     }
 
     fn silence(&self) -> BoxFuture<'static, LockError> {

@@ -10,6 +10,7 @@ use futures_util::FutureExt;
 use lock_core::{
     Cause, Deadliner, Fence, Lease, LockError, Locker, Loss, Result, backend::check_name,
 };
+use lock_local::NameQueue;
 use sqlx::{Executor, SqlitePool};
 use tokio::{sync::SetOnce, time::Instant};
 
@@ -29,6 +30,8 @@ struct Shared {
     /// A locker that connects later must find the in-process locks that are held.
     location: Arc<Location>,
     locker: Box<dyn Locker>,
+    /// Keeps the callers for one name in order, until each has its grant.
+    queue: NameQueue,
     room: Arc<Room>,
     /// The leases that a close has to end, by address.
     live: Mutex<HashMap<usize, Weak<Held>>>,
@@ -58,6 +61,7 @@ impl SqliteLeases {
             pool,
             location,
             locker,
+            queue: NameQueue::default(),
             room,
             live: Mutex::default(),
             closed: SetOnce::new(),
@@ -68,6 +72,15 @@ impl SqliteLeases {
         &self.0.location
     }
 
+    pub(super) fn holds(&self, name: &str) -> bool {
+        let live: Vec<_> = lock(&self.0.live)
+            .values()
+            .filter_map(Weak::upgrade)
+            .collect();
+        live.iter()
+            .any(|held| held.lease.name() == name && lock(&held.slot).is_some())
+    }
+
     pub(super) fn check_open(&self, operation: &'static str, name: Option<&str>) -> Result<()> {
         let closed = |cause: &Cause| LockError::backend_failed(operation, name, cause.clone());
         self.0.closed.get().map(closed).map_or(Ok(()), Err)
@@ -75,15 +88,28 @@ impl SqliteLeases {
 
     /// A lock that no close ends, since it is a scope's.
     pub(super) async fn wait(&self, name: &str) -> Result<(Box<dyn Lease>, Slot)> {
+        let Shared {
+            queue,
+            room,
+            locker,
+            closed,
+            ..
+        } = &*self.0;
         let began = Instant::now();
         let wait = async {
+            let _turn = queue.enter(name, || ()).await?;
+            let slot = room.take(name, began).await?;
+            if let Some(lease) = locker.try_acquire(name).await? {
+                return Ok((lease, slot));
+            }
             // A waiter takes no room. Once granted, it keeps the lock until there is some.
-            let lease = self.0.locker.acquire(name).await?;
-            Ok((lease, self.0.room.take(name, began).await?))
+            drop(slot);
+            let lease = locker.acquire(name).await?;
+            Ok((lease, room.take(name, began).await?))
         };
         tokio::select! {
             biased;
-            cause = self.0.closed.wait() => Err(LockError::backend_failed("acquire", name, cause.clone())),
+            cause = closed.wait() => Err(LockError::backend_failed("acquire", name, cause.clone())),
             granted = wait => granted,
         }
     }
@@ -93,6 +119,9 @@ impl SqliteLeases {
         check_name(name)?;
         self.check_open("acquire", Some(name))?;
         let slot = self.0.room.try_take(name)?;
+        let Some(_turn) = self.0.queue.try_enter(name)? else {
+            return Ok(None);
+        };
         Ok(self
             .0
             .locker

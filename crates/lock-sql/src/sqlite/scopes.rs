@@ -71,6 +71,10 @@ impl Locks<Sqlite> for SqliteLocks {
         Events("sqlite")
     }
 
+    fn is_leased(&self, name: &str) -> bool {
+        self.leases.holds(name)
+    }
+
     fn silence(&self) -> BoxFuture<'static, LockError> {
         Box::pin(pending())
     }

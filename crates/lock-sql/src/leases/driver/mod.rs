@@ -150,6 +150,10 @@ impl Driver {
         self.tasks.wait().await;
     }
 
+    pub(crate) fn holds(&self, key: Key) -> bool {
+        lock(&self.state).rules.holds(key)
+    }
+
     pub(crate) fn check_open(&self) -> Result<(), Fault> {
         lock(&self.state)
             .rules

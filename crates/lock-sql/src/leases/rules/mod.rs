@@ -202,6 +202,11 @@ impl Rules {
         }
     }
 
+    pub(crate) fn holds(&self, key: Key) -> bool {
+        let mut claims = self.claims_on(key).filter_map(|id| self.claims.get(&id));
+        claims.any(|claim| matches!(claim.state, ClaimState::Held(_)))
+    }
+
     pub(crate) fn has_scopes(&self) -> bool {
         self.scopes > 0
     }
