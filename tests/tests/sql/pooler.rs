@@ -163,12 +163,11 @@ async fn backends_are_bounded_by_max_held_and_max_connections(env: Env<Postgres>
 
 /// Borrows all of the pooler's backends at once, and looks at each.
 async fn assert_clean(env: &Env<Postgres>, after: &str) {
-    // PgBouncer makes these settings itself, but for the last, which each transaction makes anew.
+    // PgBouncer makes these settings itself.
     let leftovers = "BEGIN; SELECT count(*) FROM pg_prepared_statements;
         SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid();
         SELECT count(*) FROM pg_settings WHERE source = 'session' AND name NOT IN
-            ('application_name', 'client_encoding', 'DateStyle', 'TimeZone', 'standard_conforming_strings',
-             'transaction_isolation')";
+            ('application_name', 'client_encoding', 'DateStyle', 'TimeZone', 'standard_conforming_strings')";
     let mut borrowed = Vec::new();
     for _ in 0..BACKENDS {
         let mut conn = env.connection().await;

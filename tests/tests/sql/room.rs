@@ -3,7 +3,7 @@
 use std::{cell::RefCell, pin::pin, time::Duration};
 
 use futures_util::future::join_all;
-use lock_core::{Lease, LockError, LockerExt};
+use lock_core::{Lease, Leases, LockError, LockerExt};
 use lock_sql::Error;
 use tokio::{
     sync::Barrier,

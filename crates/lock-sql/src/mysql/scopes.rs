@@ -149,7 +149,7 @@ impl LockSql<MySql> for MyScopes {
         }
     }
 
-    fn can_restart(&self, _: &Attempt<'_>) -> bool {
+    fn can_restart(&self, _: Position, _: bool) -> bool {
         true
     }
 

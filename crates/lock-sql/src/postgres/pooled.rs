@@ -49,7 +49,7 @@ impl Pooled {
     ) -> Result<Self, Fault> {
         let settings = shared.settings(&conn, "LOCAL");
         let mut this = Self {
-            settings: format!("SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {settings}"),
+            settings: format!("SET LOCAL TRANSACTION ISOLATION LEVEL READ COMMITTED; {settings}"),
             conn,
             shared,
             primary,

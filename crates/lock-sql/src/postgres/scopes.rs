@@ -299,7 +299,7 @@ impl LockSql<Postgres> for PgScopes {
                 format!("BEGIN; {}", sql::no_transaction_timeout(conn, "LOCAL")),
                 "ROLLBACK",
             ),
-            Position::FreshTransaction if self.can_restart(attempt) => {
+            Position::FreshTransaction if attempt.can_restart => {
                 (format!("{} {SAVEPOINT};", self.begin_again()), UNDO)
             }
             _ => (format!("{SAVEPOINT};"), UNDO),
@@ -349,10 +349,10 @@ impl LockSql<Postgres> for PgScopes {
         })
     }
 
-    fn can_restart(&self, attempt: &Attempt<'_>) -> bool {
-        match attempt.request.position {
+    fn can_restart(&self, position: Position, holds_others: bool) -> bool {
+        match position {
             Position::Session => true,
-            Position::FreshTransaction => !(self.pooled && attempt.holds_others),
+            Position::FreshTransaction => !(self.pooled && holds_others),
             Position::Transaction | Position::Savepoint | Position::Callers => false,
         }
     }
@@ -476,7 +476,7 @@ impl Dialect<Postgres> for PgScopes {
     fn commit_marks(&self, marks: &[Mark]) -> String {
         // The commit of whatever relies on a mark flushes that too.
         format!(
-            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = off; {}
+            "SET LOCAL TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = off; {}
              {} WHERE seen.fence < excluded.fence",
             self.set("LOCAL"),
             self.upsert(marks)

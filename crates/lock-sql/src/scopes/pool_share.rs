@@ -47,6 +47,8 @@ struct State {
     out_of_pool: usize,
     /// The last value of `ended` that a waiter saw, and when it first did.
     seen: Option<(u64, Instant)>,
+    /// The last waiter to be refused, and when.
+    refused: Option<(u64, Instant)>,
 }
 
 /// A scope's right to a connection.
@@ -155,11 +157,17 @@ impl PoolShare {
             .seen
             .take_if(|(seen, _)| *seen != ended || !has_holder);
         let still_for = now - state.seen.get_or_insert((ended, now)).1;
+        // The place of one that was refused may be on its way to the holder.
+        let is_spared = |(last, at): (u64, Instant)| waiter < last && now - at < patience;
+        let is_spared = state.refused.is_some_and(is_spared);
         match is_dry && state.waiters.last() == Some(&waiter) {
             true if state.out_of_pool < self.size && still_for >= LEAVE_AFTER => {
                 Some(MakeWay::LeavePool)
             }
-            true if still_for >= patience => Some(MakeWay::GiveUp),
+            true if still_for >= patience && !is_spared => {
+                state.refused = Some((waiter, now));
+                Some(MakeWay::GiveUp)
+            }
             _ => None,
         }
     }

@@ -38,7 +38,7 @@ pub(crate) trait LockSql<DB: Database>: Dialect<DB> {
     ) -> sqlx::Result<Waited>;
 
     /// Whether a new wait leaves nothing of the last behind, so that an index build can get by.
-    fn can_restart(&self, attempt: &Attempt<'_>) -> bool;
+    fn can_restart(&self, position: Position, holds_others: bool) -> bool;
 
     /// Resolves, with the reason, if the wait is in a cycle that the server cannot see.
     fn hidden_deadlock<'a>(
@@ -81,8 +81,8 @@ pub(crate) struct Attempt<'a> {
     pub(crate) request: &'a LockRequest<'a>,
     pub(crate) key: Key,
     pub(crate) token: Token,
-    /// The scope has other named locks.
-    pub(crate) holds_others: bool,
+    /// See [`LockSql::can_restart`].
+    pub(crate) can_restart: bool,
 }
 
 /// What came with a grant.

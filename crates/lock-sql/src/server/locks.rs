@@ -211,7 +211,9 @@ impl<DB: Database> Locks<DB> for ServerLocks<DB> {
             request,
             key: self.key(name),
             token: self.token,
-            holds_others: !self.held.is_empty(),
+            can_restart: self
+                .sql
+                .can_restart(request.position, !self.held.is_empty()),
         };
         let wait = Wait {
             driver: &self.driver,

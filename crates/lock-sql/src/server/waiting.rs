@@ -88,10 +88,9 @@ impl<DB: Database> Wait<'_, DB> {
         let (driver, token) = (self.driver, self.attempt.token);
         // A build that finds a transaction blocked waits for its end, so one that cannot begin
         // again has to leave the queue before the build looks.
-        let can_restart = self.sql.can_restart(self.attempt);
         let is_in_the_way = |builds| match builds {
             IndexBuilds::None => false,
-            IndexBuilds::Running => !can_restart,
+            IndexBuilds::Running => !self.attempt.can_restart,
             IndexBuilds::Blocked => true,
         };
         let stop = async {
@@ -115,9 +114,7 @@ impl<DB: Database> Wait<'_, DB> {
         conn: &mut DB::Connection,
     ) -> Result<Option<Stamp>, LockFailure> {
         let (clock, mut in_the_way) = (&self.driver.clock, 0);
-        while !self.sql.can_restart(self.attempt)
-            && !self.attempt.request.time_left(clock.now()).is_zero()
-        {
+        while !self.attempt.can_restart && !self.attempt.request.time_left(clock.now()).is_zero() {
             if let Some(stamp) = self.try_once(conn).await? {
                 return Ok(Some(stamp));
             }
