@@ -67,6 +67,8 @@ impl FileLocker {
     pub async fn try_acquire(&self, name: &str) -> Result<Option<FileLease>> {
         let wait = Stopwatch::start();
         let Some(turn) = self.queue.try_enter(name)? else {
+            // Whoever has the turn may itself be asking a file system that cannot answer.
+            drop(self.store.steps.enter(name, || ()).await?);
             return Ok(None);
         };
         match acquire::try_for(&self.store, name).await {

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use lock_local::NameQueue;
 use tokio::runtime::Handle;
 
 use crate::{
@@ -24,6 +25,8 @@ pub(crate) struct Store {
     pub(crate) poll_interval: Option<Duration>,
     pub(crate) watcher: Watcher,
     pub(crate) idle: IdleFiles,
+    /// A name's turn here lasts as long as a step for it on the blocking pool, wanted or not.
+    pub(crate) steps: NameQueue,
     sweeper: Sweeper,
     // The next two are locked only on the blocking pool.
     dir: Mutex<Arc<Dir>>,
@@ -43,6 +46,7 @@ impl Store {
                 poll_interval,
                 watcher: Watcher::default(),
                 idle: IdleFiles::default(),
+                steps: NameQueue::default(),
                 sweeper: Sweeper::start(&dir),
                 dir: Mutex::new(Arc::new(dir)),
                 ledger: Mutex::new(ledger),

@@ -201,6 +201,20 @@ async fn is_503_behind_an_earlier_request(backend: &Backend) {
     }
 }
 
+#[test]
+fn a_file_system_that_hangs_is_503() {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_all().max_blocking_threads(1);
+    runtime.build().unwrap().block_on(async {
+        let backend = Backend::file().await;
+        // No file operation returns while the only blocking thread is taken.
+        let (_hung, gate) = std::sync::mpsc::channel::<()>();
+        tokio::task::spawn_blocking(move || gate.recv());
+        let (app, _) = App::scripted(backend.layer().wait(BRIEFLY)).await;
+        app.http2().await.fetch("7").await.assert_rejected(503);
+    });
+}
+
 #[tokio::test]
 async fn a_failed_extractor_gives_its_own_rejection_and_asks_for_no_lock() {
     let (app, _) = App::scripted(hung_layer()).await;

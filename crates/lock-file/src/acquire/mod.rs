@@ -115,7 +115,12 @@ async fn attempt(
     old_watch: Option<Watch>,
 ) -> Result<std::result::Result<Grant, (Request, Refusal)>> {
     let pending = guard.0.clone();
-    let step = move || Ok((request.attempt(&pending)?, request));
+    // The name has been checked, so this cannot fail.
+    let turn = store.steps.enter(&request.name, || ()).await;
+    let step = move || {
+        let _turn = turn;
+        Ok((request.attempt(&pending)?, request))
+    };
     let step = pin!(blocking(store.path(), step));
     // Dropped before the step, whose request would otherwise keep a file that is still locked.
     let guard = guard;

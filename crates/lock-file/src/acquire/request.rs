@@ -14,7 +14,7 @@ use crate::{
 /// One call's attempts on a name. It moves to the blocking pool and back, with its descriptors.
 pub(super) struct Request {
     store: Arc<Store>,
-    name: Arc<str>,
+    pub(super) name: Arc<str>,
     /// Whether it queues, as `acquire` does and `try_acquire` does not.
     waits: bool,
     lock: Option<Box<LockFile>>,
