@@ -1,4 +1,4 @@
-//! Named, exclusive locks for async Rust: every grant is a lease with a fencing token.
+//! Named locks for async Rust: every grant is a lease with a fencing token.
 //!
 //! ```
 //! # #[cfg(feature = "local")]
@@ -33,6 +33,13 @@
 //! Every locker keeps the contract of [`Locker`] and [`Lease`], and has the helpers of
 //! [`LockerExt`] and [`Leases`]. A lease that can expire excludes others only where the resource
 //! checks its [`Fence`] at every read and write, as [`Fenced`] does.
+//!
+//! | To have | Use |
+//! |---|---|
+//! | many readers or one writer | [`SharedLocker`] |
+//! | at most n at once | [`Permits`] |
+//! | a job run once an hour, on whichever host | [`OncePer::once_per`] |
+//! | one leader among replicas | [`LockerExt::lead`] |
 
 #![forbid(unsafe_code)]
 
@@ -55,6 +62,6 @@ pub mod prelude {
     pub use crate::LocalLocker;
     pub use crate::{
         Deadliner, Fence, Fenced, KeepAlive, Lease, LeaseSet, Leases, LockError, Locker, LockerExt,
-        MarkStore, OncePer, SharedLocker,
+        MarkStore, OncePer, Permit, Permits, SharedLocker,
     };
 }

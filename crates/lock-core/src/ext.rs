@@ -2,7 +2,9 @@ use std::{pin::pin, time::Duration};
 
 use futures_util::future::poll_immediate;
 
-use crate::{Fence, Lease, LeaseSet, LockError, Locker, Result, backend::FOREVER, run::run_under};
+use crate::{
+    Fence, Lease, LeaseSet, LockError, Locker, Result, backend::FOREVER, lead::lead, run::run_under,
+};
 
 /// Conveniences for every [`Locker`], `dyn Locker` included.
 ///
@@ -124,6 +126,43 @@ pub trait LockerExt: Locker {
             };
             run_under(&[&*lease], work(lease.fence())).await.map(Some)
         }
+    }
+
+    /// Waits to be the one holder of `name`, and runs `work` as the leader until it returns.
+    ///
+    /// If the lock is lost, the work is dropped, and is called anew with a higher fence once this
+    /// caller leads again. After a loss or a [transient](LockError::is_transient) failure it pauses
+    /// before it stands again: up to 20 ms at first, and up to 2 s while the trouble lasts.
+    ///
+    /// ```
+    /// # use lock_core::{Fenced, LockError, LockerExt};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), LockError> {
+    /// # let locks = lock_local::LocalLocker::without_expiry();
+    /// let ticks = Fenced::new(0);
+    /// locks.lead("scheduler", async |fence| {
+    ///     while ticks.read(fence, |ticks| *ticks)? < 3 {
+    ///         ticks.write(fence, |ticks| *ticks += 1)?;
+    ///         tokio::task::yield_now().await;
+    ///     }
+    ///     Ok(())
+    /// }).await
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The work's error. A failure of [`Locker::acquire`] that is not transient, or
+    /// [`LockError::NotHeld`] once the locker is closed. If the work succeeds but the release fails,
+    /// that error, since `Ok` means that the lock was held throughout the last term.
+    fn lead<T, E, F, W>(&self, name: &str, work: F) -> impl Future<Output = Result<T, E>> + Send
+    where
+        F: FnMut(Fence) -> W + Send,
+        W: Future<Output = Result<T, E>> + Send,
+        T: Send,
+        E: From<LockError> + Send,
+    {
+        lead(self, name, work)
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! A [`Locker`] grants exclusive [`Lease`]s on names. Each lease carries a [`Fence`] that is higher
 //! than that of every earlier lease on its name, so that a resource such as [`Fenced`] can refuse
-//! a holder that stalled. [`LockerExt`], [`Leases`] and [`KeepAlive`] work on any backend.
+//! a holder that stalled. [`LockerExt`], [`Leases`], [`KeepAlive`] and [`Permits`] work on any
+//! backend. [`SharedLocker`] and [`OncePer`] are for the backends that have them.
 
 #![forbid(unsafe_code)]
 
@@ -16,10 +17,12 @@ mod fenced;
 mod gather;
 mod keep_alive;
 mod launch;
+mod lead;
 mod lease_set;
 mod leases;
 mod mark;
 mod once_per;
+mod permits;
 mod renew;
 mod run;
 mod shared;
@@ -37,4 +40,5 @@ pub use lease_set::LeaseSet;
 pub use leases::Leases;
 pub use mark::{Mark, MarkStore};
 pub use once_per::OncePer;
+pub use permits::{Permit, Permits};
 pub use shared::SharedLocker;

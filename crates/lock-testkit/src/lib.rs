@@ -33,7 +33,8 @@
 //! # Groups
 //!
 //! Every backend runs the cases on exclusion, names, fences, order, release, drop, cancellation and
-//! the helpers. A case that needs more is in a group, which a fixture opts into by name.
+//! the helpers, `Permits` and `lead` among them. A case that needs more is in a group, which a
+//! fixture opts into by name.
 //!
 //! | Group | Trait | The fixture can |
 //! |---|---|---|
@@ -63,9 +64,11 @@ pub mod cases {
     pub mod failure;
     pub mod grants;
     pub mod helpers;
+    pub mod leadership;
     pub mod leases;
     pub mod leftovers;
     pub mod loss;
     pub mod marks;
+    pub mod permits;
     pub mod shared;
 }

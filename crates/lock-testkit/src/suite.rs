@@ -76,6 +76,17 @@ macro_rules! suite {
             run_does_not_start_on_a_released_lease
             keep_alive_hands_the_lease_back_held
         );
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, permits:
+            permits_that_are_tried_together_each_get_a_slot
+            permits_never_overlap_and_each_slots_fence_rises
+            whichever_slot_is_freed_goes_to_the_waiter
+            permits_are_served_in_order
+            slots_freed_together_serve_as_many_waiters
+            a_wait_for_a_permit_can_be_dropped_at_every_poll
+        );
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, leadership:
+            lead_waits_for_the_name_and_returns_with_the_work
+        );
     };
     (@expiry $attrs:tt $fixture:ty) => {
         $crate::suite!(@cases $attrs $fixture, <$fixture as $crate::Expires>::TTL, expiry:
@@ -87,6 +98,9 @@ macro_rules! suite {
             with_lock_renews_while_it_works
             run_renews_a_set_while_it_works
             acquire_all_renews_while_it_waits
+        );
+        $crate::suite!(@cases $attrs $fixture, <$fixture as $crate::Expires>::TTL, permits:
+            a_permit_expires_and_a_long_wait_keeps_its_place
         );
     };
     (@loss $attrs:tt $fixture:ty) => {
@@ -100,11 +114,20 @@ macro_rules! suite {
             keep_alive_cancels_its_token_on_a_loss
             a_set_is_lost_with_any_of_its_names
         );
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, permits:
+            a_lost_permit_frees_its_slot
+        );
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, leadership:
+            a_leader_that_loses_the_lock_leads_again
+        );
     };
     (@failure $attrs:tt $fixture:ty) => {
         $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, failure:
             a_failed_acquire_does_not_spoil_the_next
             a_failure_is_not_reported_as_contention
+        );
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, leadership:
+            lead_outlasts_a_failing_backend
         );
     };
     (@shared $attrs:tt $fixture:ty) => {

@@ -4,9 +4,12 @@ mod errors;
 mod fences;
 mod keep_alive;
 mod large_sets;
+mod lead;
 mod lease_set;
 mod limited;
 mod mock;
+mod once_per;
+mod permits;
 mod run;
 mod with_lock;
 
