@@ -26,11 +26,9 @@ pub(crate) fn run() {
     ];
 
     ratio_table("In one process: acquire and drop, with a TTL set");
-    let ratios = loads
-        .each_ref()
-        .map(|(label, load)| concrete::<false>(&runtime, label, load));
-    let mean = format!("{:.2}x", ratios.iter().product::<f64>().cbrt());
-    row(&["Geometric mean of those three", "", "", &mean, ""]);
+    with_mean(&loads, |label, load| {
+        concrete::<false>(&runtime, label, load)
+    });
     let label = "64 tasks, 1 name, yielding while held";
     concrete::<true>(&runtime, label, &Load::shared(64, 1, SPAN));
     for (label, load) in &loads {
@@ -41,6 +39,10 @@ pub(crate) fn run() {
             .with(Role::Ours, "", load.sampler(&runtime, ours))
             .report();
     }
+
+    ratio_table("In one process: a shared acquire and drop, with a TTL set");
+    with_mean(&loads, |label, load| shared::<false>(&runtime, label, load));
+    shared::<true>(&runtime, label, &Load::shared(64, 1, SPAN));
 
     table(
         "In one process: queues and deadlines",
@@ -54,6 +56,13 @@ pub(crate) fn run() {
         "Take-over after the deadline",
         &time(runtime.block_on(take_over())),
     ]);
+}
+
+/// Reports a cell for each load, and then the mean of their ratios.
+fn with_mean(loads: &[(&str, Load); 3], cell: impl Fn(&str, &Load) -> f64) {
+    let ratios = loads.iter().map(|(label, load)| cell(label, load));
+    let mean = format!("{:.2}x", ratios.product::<f64>().cbrt());
+    row(&["Geometric mean of those three", "", "", &mean, ""]);
 }
 
 /// Makes a job that takes a guard and holds it as `YIELD` says.
@@ -79,6 +88,24 @@ fn concrete<const YIELD: bool>(runtime: &Runtime, label: &str, load: &Load) -> f
     let ours = holding!(locks: LocalLocker, |name| locks.acquire(name).await.unwrap());
     peers::<YIELD>(runtime, label, load)
         .with(Role::Ours, "", load.sampler(runtime, ours))
+        .report()
+}
+
+fn shared<const YIELD: bool>(runtime: &Runtime, label: &str, load: &Load) -> f64 {
+    type KeyRwLock = key_rwlock::KeyRwLock<String>;
+    type KeyMutex = key_mutex::tokio::KeyRwLock<String, ()>;
+
+    let locks = LocalLocker::new(TTL).unwrap();
+    let ours = holding!(locks: LocalLocker, |name| locks.acquire_shared(name).await.unwrap());
+    let locks = KeyRwLock::new();
+    let key_rwlock = holding!(locks: KeyRwLock, |name| locks.read(name.to_owned()).await);
+    let locks = KeyMutex::new();
+    let key_mutex = holding!(locks: KeyMutex, |name| locks.read(name.to_owned()).await);
+
+    Cell::new(label, ROUNDS)
+        .with(Role::Ours, "", load.sampler(runtime, ours))
+        .with(Role::Peer, "key-rwlock", load.sampler(runtime, key_rwlock))
+        .with(Role::Peer, "key-mutex", load.sampler(runtime, key_mutex))
         .report()
 }
 

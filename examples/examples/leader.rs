@@ -9,23 +9,14 @@ use std::time::Duration;
 
 use database::{Outcome, on_any_database};
 use fenced_lock::{Result, prelude::*};
-use tokio::time::sleep;
 
 async fn replica(id: u32, locks: impl Locker) -> Result<()> {
-    loop {
-        // Waits to become the leader, and drops the work the moment that the lease is lost.
-        let term = locks.with_lock("leader", async |fence| {
-            for round in 1..=3 {
-                println!("replica {id} leads with fence {fence}: round {round}");
-                sleep(Duration::from_millis(500)).await;
-            }
-            Ok::<_, LockError>(())
-        });
-        match term.await {
-            Err(loss @ LockError::NotHeld { .. }) => println!("replica {id} stops work: {loss}"),
-            stepped_down => return stepped_down,
-        }
-    }
+    let term = async |fence| {
+        println!("replica {id} leads with fence {fence}");
+        tokio::time::sleep(Duration::from_millis(1500)).await;
+        Ok(())
+    };
+    locks.lead("leader", term).await
 }
 
 #[tokio::main]

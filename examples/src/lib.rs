@@ -29,5 +29,9 @@ mod guarantees {}
 mod local {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/patterns.md")]
+mod patterns {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/file.md")]
 mod file {}

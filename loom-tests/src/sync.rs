@@ -6,7 +6,7 @@ pub(crate) use std::sync::Arc;
 pub(crate) use foldhash::fast::FixedState as Hasher;
 pub(crate) use loom::sync::{
     Mutex,
-    atomic::{AtomicI64, AtomicU8},
+    atomic::{AtomicI64, AtomicU32},
 };
 
 pub(crate) use crate::notify::Notify;

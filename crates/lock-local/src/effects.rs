@@ -4,32 +4,51 @@ use lock_core::Fence;
 
 use crate::sync::{Arc, Notify};
 
-pub(crate) enum Effect {
-    /// A waiter was handed the name.
-    WakeWaiter(Arc<Notify>),
-    /// A lease that has `lost()` futures ended.
-    WakeWatchers(Arc<Notify>),
-    /// A lease was ended by its deadline.
-    ReportExpiry(Fence),
-}
-
 #[derive(Default)]
 pub(crate) struct Effects {
-    /// Apart from the rest, so that a plain hand-over allocates nothing.
-    pub(crate) first: Option<Effect>,
-    pub(crate) rest: Vec<Effect>,
+    /// A waiter that was handed the name.
+    pub(crate) waiter: Option<Arc<Notify>>,
+    /// The watchers of a lease that ended.
+    pub(crate) watchers: Option<Arc<Notify>>,
+    /// Boxed, because only readers and deadlines lead to more.
+    pub(crate) more: Option<Box<MoreEffects>>,
     /// The name went straight to another owner.
     pub(crate) taken: bool,
     /// The reaper must come sooner than it knows.
     pub(crate) call_reaper: bool,
 }
 
+#[derive(Default)]
+pub(crate) struct MoreEffects {
+    pub(crate) waiters: Vec<Arc<Notify>>,
+    pub(crate) watchers: Vec<Arc<Notify>>,
+    /// The fences of the leases that were ended by their deadlines.
+    pub(crate) expired: Vec<Fence>,
+}
+
 impl Effects {
     #[inline(always)]
-    pub(crate) fn push(&mut self, effect: Effect) {
-        match &mut self.first {
-            first @ None => *first = Some(effect),
-            Some(_) => self.rest.push(effect),
+    pub(crate) fn wake_waiter(&mut self, signal: Arc<Notify>) {
+        match &mut self.waiter {
+            waiter @ None => *waiter = Some(signal),
+            Some(_) => self.more().waiters.push(signal),
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn wake_watchers(&mut self, signal: Arc<Notify>) {
+        match &mut self.watchers {
+            watchers @ None => *watchers = Some(signal),
+            Some(_) => self.more().watchers.push(signal),
+        }
+    }
+
+    pub(crate) fn report_expiry(&mut self, fence: Fence) {
+        self.more().expired.push(fence);
+    }
+
+    #[cold]
+    fn more(&mut self) -> &mut MoreEffects {
+        self.more.get_or_insert_default()
     }
 }

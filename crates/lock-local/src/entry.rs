@@ -107,7 +107,6 @@ impl Entry {
     }
 
     /// Puts the next reader in the first owner's place, if there is one, and gives the old owner.
-    #[inline(always)]
     pub(crate) fn promote_reader(&mut self) -> Option<(Owner, Reader)> {
         let audience = self.audience.as_mut()?;
         let (owner, reader) = audience.readers.pop_earliest()?;

@@ -10,13 +10,13 @@ use crate::{
     entry::Key,
     owner::{Mode, NEVER, Owner, Tick},
     shard::{EVENTS, Shard},
-    sync::{Arc, AtomicI64, AtomicU8},
+    sync::{Arc, AtomicI64, AtomicU32},
     table::{Grant, Table},
 };
 
-const HELD: u8 = 0;
-const RELEASED: u8 = 1;
-const EXPIRED: u8 = 2;
+const HELD: u32 = 0;
+const RELEASED: u32 = 1;
+const EXPIRED: u32 = 2;
 
 /// A lease from a [`LocalLocker`](crate::LocalLocker). Its methods are those of [`Lease`].
 #[must_use = "dropping a lease releases its lock"]
@@ -25,11 +25,12 @@ pub struct LocalLease {
     name: CompactString,
     hash: u64,
     fence: Fence,
+    /// With `state` it fills one word, so that a lease moves in whole words.
     mode: Mode,
     granted: Tick,
     // Both change only while the table is locked, which is what orders them.
     deadline: AtomicI64,
-    state: AtomicU8,
+    state: AtomicU32,
 }
 
 impl LocalLease {
@@ -42,7 +43,7 @@ impl LocalLease {
             mode,
             granted: grant.at,
             deadline: AtomicI64::new(grant.deadline),
-            state: AtomicU8::new(HELD),
+            state: AtomicU32::new(HELD),
             shard: Arc::clone(shard),
         }
     }

@@ -12,6 +12,7 @@ pub(crate) const NEVER: Tick = Tick::MAX;
 pub(crate) const FIRST_TICKET: u64 = 3 << 61;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
 pub(crate) enum Mode {
     Exclusive,
     Shared,

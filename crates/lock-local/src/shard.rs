@@ -4,7 +4,7 @@ use lock_core::{Fence, backend::Events};
 
 use crate::{
     clock::Clock,
-    effects::{Effect, Effects},
+    effects::{Effects, MoreEffects},
     entry::Key,
     owner::{Owner, Tick},
     sync::{Hasher, Mutex},
@@ -36,7 +36,10 @@ impl Shard {
     #[inline(always)]
     pub(crate) fn apply<R>(&self, key: Key, rule: impl FnOnce(&mut Table, &mut Effects) -> R) -> R {
         let mut effects = Effects::default();
-        let result = self.with_table(|table| rule(table, &mut effects));
+        let result = self.with_table(
+            #[inline(always)]
+            |table| rule(table, &mut effects),
+        );
         carry_out(key.name, effects);
         result
     }
@@ -62,18 +65,28 @@ impl Shard {
 
 #[inline(always)]
 fn carry_out(name: &str, effects: Effects) {
-    let Some(first) = effects.first else { return };
-    carry_out_one(name, first, effects.taken);
-    for effect in effects.rest {
-        carry_out_one(name, effect, effects.taken);
+    if let Some(watchers) = effects.watchers {
+        watchers.notify_waiters();
+    }
+    if let Some(waiter) = effects.waiter {
+        waiter.notify_one();
+    }
+    if let Some(more) = effects.more {
+        carry_out_more(name, more, effects.taken);
     }
 }
 
-#[inline(always)]
-fn carry_out_one(name: &str, effect: Effect, taken: bool) {
-    match effect {
-        Effect::WakeWaiter(signal) => signal.notify_one(),
-        Effect::WakeWatchers(watchers) => watchers.notify_waiters(),
-        Effect::ReportExpiry(fence) => EVENTS.expired(name, fence, taken),
+#[cold]
+#[allow(clippy::boxed_local, reason = "unboxing belongs on this cold path")]
+fn carry_out_more(name: &str, more: Box<MoreEffects>, taken: bool) {
+    for watchers in more.watchers {
+        watchers.notify_waiters();
+    }
+    for waiter in more.waiters {
+        waiter.notify_one();
+    }
+    // Last, so that a subscriber that panics costs nobody a wake-up.
+    for fence in more.expired {
+        EVENTS.expired(name, fence, taken);
     }
 }

@@ -110,13 +110,17 @@ impl Shards {
         refused: impl FnOnce(&mut Table, &mut Effects) -> R,
     ) -> Result<Grant, R> {
         let now = self.now();
-        let (outcome, call_reaper) = self.shard(key).apply(key, |table, effects| {
-            let grant = table.take(key, mode, ticket, now, effects);
-            (
-                grant.ok_or_else(|| refused(table, effects)),
-                effects.call_reaper,
-            )
-        });
+        let (outcome, call_reaper) = self.shard(key).apply(
+            key,
+            #[inline(always)]
+            |table, effects| {
+                let grant = table.take(key, mode, ticket, now, effects);
+                (
+                    grant.ok_or_else(|| refused(table, effects)),
+                    effects.call_reaper,
+                )
+            },
+        );
         if call_reaper {
             self.reaper.call();
         }

@@ -2,7 +2,7 @@
 
 pub(crate) use std::sync::{
     Arc, Mutex,
-    atomic::{AtomicI64, AtomicU8},
+    atomic::{AtomicI64, AtomicU32},
 };
 
 pub(crate) use foldhash::fast::RandomState as Hasher;

@@ -16,7 +16,7 @@ use compact_str::CompactString;
 use lock_core::Fence;
 
 use crate::{
-    effects::{Effect, Effects},
+    effects::Effects,
     entries::Entries,
     entry::{Entry, Key},
     owner::{FIRST_TICKET, Mode, NEVER, Owner, Tick},
@@ -121,7 +121,7 @@ impl Table {
         now: Tick,
         effects: &mut Effects,
     ) -> Option<Grant> {
-        self.settle(key, now, effects);
+        self.expire(key, now, effects);
         let grant = self.take(key, mode, ticket, now, effects);
         effects.taken |= grant.is_some();
         grant
@@ -151,52 +151,49 @@ impl Table {
         now: impl Fn() -> Tick,
         effects: &mut Effects,
     ) {
+        match self.entries.owned(key, owner) {
+            Some(entry) if entry.audience.is_none() => self.entries.remove(key, owner),
+            _ => self.leave_company(key, owner, now, effects),
+        }
+    }
+
+    /// As [`leave`](Self::leave), where others have an interest in the name.
+    #[inline(never)]
+    fn leave_company(
+        &mut self,
+        key: Key,
+        owner: Owner,
+        now: impl Fn() -> Tick,
+        effects: &mut Effects,
+    ) {
         let ttl = self.ttl;
         let lifetime = || ttl.map_or(NEVER, |ttl| now() + ttl);
         let Some(entry) = self.entries.owned(key, owner) else {
-            return self.leave_audience(key, owner, lifetime, effects);
+            if let Some(entry) = self.entry(key) {
+                leave_audience(entry, owner, lifetime, effects);
+            }
+            return;
         };
-        if let Some(audience) = &mut entry.audience {
-            if let Some(watchers) = audience.watchers.take() {
-                effects.push(Effect::WakeWatchers(watchers));
-            }
-            let timer = audience.timer;
-            if owner.is_shared() && entry.promote_reader().is_some() {
-                return;
-            }
-            if let Some((ticket, signal)) = entry.audience().queue.pop_first() {
-                (entry.owner, entry.deadline) = (ticket, lifetime());
-                effects.push(Effect::WakeWaiter(signal));
-                effects.taken = true;
-                return admit_readers(entry, lifetime, effects);
-            }
-            if let Some(timer) = timer {
-                self.timers.remove(&(timer, key.name.into()));
-            }
+        if let Some(watchers) = entry.audience().watchers.take() {
+            effects.wake_watchers(watchers);
+        }
+        if owner.is_shared() && entry.promote_reader().is_some() {
+            return;
+        }
+        if let Some((ticket, signal)) = entry.audience().queue.pop_first() {
+            (entry.owner, entry.deadline) = (ticket, lifetime());
+            effects.wake_waiter(signal);
+            effects.taken = true;
+            return admit_readers(entry, lifetime, effects);
+        }
+        if let Some(timer) = entry.audience().timer {
+            self.timers.remove(&(timer, key.name.into()));
         }
         self.entries.remove(key, owner);
     }
 
-    /// As [`leave`](Self::leave), for any but the first owner.
-    fn leave_audience(
-        &mut self,
-        key: Key,
-        owner: Owner,
-        lifetime: impl Fn() -> Tick,
-        effects: &mut Effects,
-    ) {
-        let Some(entry) = self.entry(key) else { return };
-        let Some(audience) = &mut entry.audience else {
-            return;
-        };
-        if audience.queue.remove(&owner).is_some() {
-            admit_readers(entry, lifetime, effects);
-        } else if let Some(watchers) = audience.readers.remove(owner).and_then(|it| it.watchers) {
-            effects.push(Effect::WakeWatchers(watchers));
-        }
-    }
-
     /// The entry, if `owner` still has the name.
+    #[inline(always)]
     pub(crate) fn held(
         &mut self,
         key: Key,
@@ -277,12 +274,20 @@ impl Table {
     }
 
     /// Ends the name's owners whose deadlines have come.
+    #[inline(always)]
     fn settle(&mut self, key: Key, now: Tick, effects: &mut Effects) {
+        if self.entry(key).is_some_and(|entry| entry.deadline <= now) {
+            self.expire(key, now, effects);
+        }
+    }
+
+    #[cold]
+    fn expire(&mut self, key: Key, now: Tick, effects: &mut Effects) {
         while let Some(entry) = self.entry(key).filter(|entry| entry.deadline <= now) {
             let owner = entry.owner;
             self.leave(key, owner, || now, effects);
             if let Some(fence) = owner.fence() {
-                effects.push(Effect::ReportExpiry(fence));
+                effects.report_expiry(fence);
             }
         }
     }
@@ -310,8 +315,24 @@ impl Table {
     }
 }
 
+/// Takes a waiter, or a reader other than the first, out of `entry`.
+fn leave_audience(
+    entry: &mut Entry,
+    owner: Owner,
+    lifetime: impl Fn() -> Tick,
+    effects: &mut Effects,
+) {
+    let Some(audience) = &mut entry.audience else {
+        return;
+    };
+    if audience.queue.remove(&owner).is_some() {
+        admit_readers(entry, lifetime, effects);
+    } else if let Some(watchers) = audience.readers.remove(owner).and_then(|it| it.watchers) {
+        effects.wake_watchers(watchers);
+    }
+}
+
 /// Hands a name that readers own to the readers at the head of its queue too.
-#[inline(always)]
 fn admit_readers(entry: &mut Entry, lifetime: impl Fn() -> Tick, effects: &mut Effects) {
     let mut deadline = None;
     while entry.owner.is_shared()
@@ -320,6 +341,6 @@ fn admit_readers(entry: &mut Entry, lifetime: impl Fn() -> Tick, effects: &mut E
     {
         let (ticket, signal) = head.remove_entry();
         entry.add_reader(ticket, *deadline.get_or_insert_with(&lifetime));
-        effects.push(Effect::WakeWaiter(signal));
+        effects.wake_waiter(signal);
     }
 }

@@ -71,6 +71,7 @@ async fn an_uncontended_short_name_allocates_nothing() {
             let before = ALLOCATIONS.get();
             for name in &names {
                 drop(locker.acquire(name).await.unwrap());
+                drop(locker.acquire_shared(name).await.unwrap());
                 drop(locker.try_acquire(name).await.unwrap().unwrap());
             }
             assert!(!warm || ALLOCATIONS.get() == before);
@@ -100,6 +101,21 @@ async fn forgotten_leases_are_given_back_after_expiry() {
     let locker = LocalLocker::new(TTL).unwrap();
     let before = BYTES.get();
     forget_leases(&locker, 50_000).await;
+    assert!(BYTES.get() - before > IDLE_BYTES * 10);
+    sleep(TTL * 2).await;
+    assert_given_back(before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn forgotten_readers_are_given_back_each_after_its_own_expiry() {
+    let locker = LocalLocker::new(TTL).unwrap();
+    let before = BYTES.get();
+    for _ in 0..2 {
+        for index in 0..5_000 {
+            forget(locker.acquire_shared(&name(index)).await.unwrap());
+        }
+        sleep(TTL / 2).await;
+    }
     assert!(BYTES.get() - before > IDLE_BYTES * 10);
     sleep(TTL * 2).await;
     assert_given_back(before);

@@ -1,6 +1,7 @@
 //! One small model for each race. A lost wake-up shows as a deadlock, which loom reports.
 
 mod grants;
+mod readers;
 mod take_over;
 mod waking;
 

@@ -2,6 +2,7 @@
 
 mod contract;
 mod input;
+mod readers;
 mod reference;
 mod runtimes;
 mod waiting;

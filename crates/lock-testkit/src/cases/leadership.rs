@@ -2,8 +2,9 @@
 
 use std::future::pending;
 
-use lock_core::{LockError, LockerExt, Result};
-use tokio::sync::mpsc;
+use async_trait::async_trait;
+use lock_core::{Lease, LockError, Locker, LockerExt, Result};
+use tokio::sync::{Notify, mpsc};
 
 use crate::{
     Fails, Fixture, Loses,
@@ -45,20 +46,44 @@ pub async fn a_leader_that_loses_the_lock_leads_again(kit: &Kit<impl Loses>) {
     kit.assert_freed(&kit.name).await;
 }
 
-pub async fn lead_outlasts_a_failing_backend(kit: &Kit<impl Fails>) {
-    kit.fixture.fail(&kit.name).await;
-    let failure = soon("acquire", kit.locker.acquire(&kit.name)).await;
-    let is_transient = failure.unwrap_err().is_transient();
-    kit.fixture.recover(&kit.name).await;
+/// Holds a failure back until the case has undone its cause: a fixture spoils only one attempt.
+struct Recovering<'a> {
+    locker: &'a dyn Locker,
+    failed: Notify,
+    recovered: Notify,
+}
 
-    kit.fixture.fail(&kit.name).await;
-    let mut leader = Box::pin(kit.locker.lead(&kit.name, async |_| Ok::<_, LockError>(())));
-    if is_transient {
-        assert_pending("lead", &mut leader).await;
-        kit.fixture.recover(&kit.name).await;
-        soon("lead", leader).await.unwrap();
-    } else {
-        soon("lead", leader).await.unwrap_err();
-        kit.fixture.recover(&kit.name).await;
+#[async_trait]
+impl Locker for Recovering<'_> {
+    async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>> {
+        let lease = self.locker.acquire(name).await;
+        if lease.is_err() {
+            self.failed.notify_one();
+            self.recovered.notified().await;
+        }
+        lease
     }
+
+    async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
+        self.locker.try_acquire(name).await
+    }
+}
+
+pub async fn lead_outlasts_a_failing_backend(kit: &Kit<impl Fails>) {
+    let locker = Recovering {
+        locker: &*kit.locker,
+        failed: Notify::new(),
+        recovered: Notify::new(),
+    };
+    kit.fixture.fail(&kit.name).await;
+    let leader = locker.lead(&kit.name, async |_| Ok::<_, LockError>(()));
+    let (outcome, ()) = tokio::join!(soon("lead", leader), async {
+        soon("the failure", locker.failed.notified()).await;
+        kit.fixture.recover(&kit.name).await;
+        locker.recovered.notify_one();
+    });
+    // A backend may know that its failure is a lasting one.
+    let gave_up = outcome.as_ref().is_err_and(LockError::is_transient);
+    assert!(!gave_up, "lead gave up: {outcome:?}");
+    kit.assert_freed(&kit.name).await;
 }

@@ -7,7 +7,7 @@ use std::{fs, path::Path};
 use lock_testkit::{LONG_TTL, cases, run, suite};
 use toy::*;
 
-suite! { mod sound for Toy<SOUND>: loss, failure, leftovers }
+suite! { mod sound for Toy<SOUND>: loss, failure, leftovers, marks, marks_loss }
 
 macro_rules! caught {
     ($($test:ident: $flaw:ident by $file:ident::$case:ident, $message:literal;)+) => {$(
@@ -38,6 +38,14 @@ caught! {
         by failure::a_failure_is_not_reported_as_contention, "got Ok(None)";
     a_row_for_every_name_ever_used_is_caught: KEEPS_ROWS
         by leftovers::entries_follow_the_names_in_use, "clearing the entries";
+    a_mark_that_falls_is_caught: LOWERS_A_MARK
+        by marks::a_mark_outlives_its_locker_and_only_rises, "the wrong mark";
+    an_unfenced_mark_is_caught: MARKS_UNFENCED
+        by marks::a_stale_holder_cannot_raise_the_mark, "a stale holder got Ok";
+    a_reader_that_locks_nothing_is_caught: READS_UNLOCKED
+        by shared::readers_exclude_writers_until_the_last_has_gone, "a held name was granted";
+    a_reader_that_passes_writers_is_caught: READS_UNLOCKED
+        by shared::a_writer_excludes_readers_and_then_lets_all_in, "a reader was let in";
 }
 
 #[test]

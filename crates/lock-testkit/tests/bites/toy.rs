@@ -7,9 +7,11 @@ use std::{
 };
 
 use async_trait::async_trait;
-use lock_core::{Deadliner, Fence, Lease, LockError, Locker, Loss, Result};
+use lock_core::{
+    Deadliner, Fence, Lease, LockError, Locker, Loss, Mark, MarkStore, Result, SharedLocker,
+};
 use lock_local::{NameQueue, Turn};
-use lock_testkit::{Counts, Fails, Fixture, Loses};
+use lock_testkit::{Counts, Fails, Fixture, KeepsMarks, Loses, Shares};
 use tokio::{task::yield_now, time::sleep};
 
 pub(crate) const SOUND: u8 = 0;
@@ -20,6 +22,9 @@ pub(crate) const IGNORES_CASE: u8 = 4;
 pub(crate) const TRUSTS_ITS_MEMORY: u8 = 5;
 pub(crate) const CALLS_FAILURE_BUSY: u8 = 6;
 pub(crate) const KEEPS_ROWS: u8 = 7;
+pub(crate) const LOWERS_A_MARK: u8 = 8;
+pub(crate) const MARKS_UNFENCED: u8 = 9;
+pub(crate) const READS_UNLOCKED: u8 = 10;
 
 #[derive(Default)]
 struct Store {
@@ -28,6 +33,7 @@ struct Store {
     turns: HashMap<Fence, Turn>,
     failing: HashSet<String>,
     last_fence: u64,
+    marks: HashMap<String, Mark>,
 }
 
 #[derive(Clone)]
@@ -101,6 +107,36 @@ impl<const FLAW: u8> Locker for Toy<FLAW> {
             Some(turn) => self.grant(name, turn).await,
             None => Ok(None),
         }
+    }
+}
+
+#[async_trait]
+impl<const FLAW: u8> MarkStore for Toy<FLAW> {
+    async fn read_mark(&self, lease: &dyn Lease) -> Result<Option<Mark>> {
+        Ok(self.store.lock().unwrap().marks.get(lease.name()).copied())
+    }
+
+    async fn raise_mark(&self, lease: &dyn Lease, mark: Mark) -> Result<()> {
+        if FLAW != MARKS_UNFENCED {
+            lease.extend().await?;
+        }
+        let marks = &mut self.store.lock().unwrap().marks;
+        let stored = marks.entry(lease.name().to_owned()).or_insert(mark);
+        if mark > *stored || FLAW == LOWERS_A_MARK {
+            *stored = mark;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl SharedLocker for Toy<READS_UNLOCKED> {
+    async fn acquire_shared(&self, name: &str) -> Result<Box<dyn Lease>> {
+        Ok(self.try_acquire_shared(name).await?.unwrap())
+    }
+
+    async fn try_acquire_shared(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
+        Self::create(Duration::MAX).await.try_acquire(name).await
     }
 }
 
@@ -192,6 +228,18 @@ impl<const FLAW: u8> Fixture for Toy<FLAW> {
     }
 
     async fn locker(&self) -> impl Locker + 'static {
+        self.clone()
+    }
+}
+
+impl<const FLAW: u8> KeepsMarks for Toy<FLAW> {
+    async fn mark_store(&self) -> impl MarkStore + 'static {
+        self.clone()
+    }
+}
+
+impl Shares for Toy<READS_UNLOCKED> {
+    async fn shared_locker(&self) -> impl SharedLocker + 'static {
         self.clone()
     }
 }
