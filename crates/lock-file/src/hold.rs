@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use lock_core::{Fence, LockError};
 
@@ -16,20 +16,36 @@ pub(crate) struct Grant {
     pub(crate) hold: Hold,
     pub(crate) name: Arc<str>,
     pub(crate) fence: Fence,
+    /// Readers who began to wait by then are ahead of every writer, and may share this grant.
+    pub(crate) admits_until: Option<Instant>,
 }
 
 impl Grant {
-    pub(crate) fn new(store: &Arc<Store>, lock: Box<LockFile>, fence: Fence) -> Self {
+    pub(crate) fn new(
+        store: &Arc<Store>,
+        lock: Box<LockFile>,
+        fence: Fence,
+        admits_until: Option<Instant>,
+    ) -> Self {
         let (store, name) = (Arc::clone(store), Arc::clone(&lock.name));
         let hold = Hold {
             store,
             lock: Some(lock),
         };
-        Self { hold, name, fence }
+        Self {
+            hold,
+            name,
+            fence,
+            admits_until,
+        }
     }
 }
 
 impl Hold {
+    pub(crate) fn has_waiters(&self) -> bool {
+        self.lock.as_ref().is_some_and(|lock| lock.has_waiters())
+    }
+
     /// Whether the name's path still leads to the locked file.
     pub(crate) fn in_place(&self) -> Result<bool> {
         (self.lock.as_ref()).map_or(Ok(false), |lock| lock.file.in_place())

@@ -1,6 +1,6 @@
 use std::{
     fmt,
-    sync::{Mutex, MutexGuard},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -13,9 +13,10 @@ use lock_local::Turn;
 use tokio::time::timeout;
 
 use crate::{
-    EVENTS,
+    EVENTS, failure,
     hold::{Grant, Hold},
     locked,
+    readers::SharedGrant,
 };
 
 /// How often `lost` looks at the lock file.
@@ -31,13 +32,35 @@ pub struct FileLease {
     held: Mutex<Option<Held>>,
 }
 
-/// In this order, so that the file is unlocked before the next task has its turn.
-type Held = (Hold, Turn);
+enum Held {
+    /// In this order, so that the file is unlocked before the next task has its turn.
+    Exclusive { hold: Hold, _turn: Turn },
+    /// With no turn, so that a writer of this locker goes on to wait where all processes see it.
+    Shared(Arc<SharedGrant>),
+}
+
+impl Held {
+    fn in_place(&self) -> failure::Result<bool> {
+        match self {
+            Self::Exclusive { hold, .. } => hold.in_place(),
+            Self::Shared(shared) => shared.grant.hold.in_place(),
+        }
+    }
+}
 
 impl FileLease {
-    pub(crate) fn new(Grant { hold, name, fence }: Grant, turn: Turn, waited: Duration) -> Self {
+    pub(crate) fn exclusive(grant: Grant, turn: Turn, waited: Duration) -> Self {
+        let hold = grant.hold;
         Self {
-            held: Mutex::new(Some((hold, turn))),
+            held: Mutex::new(Some(Held::Exclusive { hold, _turn: turn })),
+            tenure: Tenure::begin(EVENTS, grant.name, grant.fence, waited),
+        }
+    }
+
+    pub(crate) fn shared(shared: Arc<SharedGrant>, waited: Duration) -> Self {
+        let (name, fence) = (Arc::clone(&shared.grant.name), shared.grant.fence);
+        Self {
+            held: Mutex::new(Some(Held::Shared(shared))),
             tenure: Tenure::begin(EVENTS, name, fence, waited),
         }
     }
@@ -45,7 +68,7 @@ impl FileLease {
     /// Ends the lease if its file has gone, and otherwise if asked to `release`.
     fn update(&self, operation: &'static str, release: bool) -> Result<()> {
         let held = locked(&self.held);
-        match held.as_ref().map(|(hold, _)| hold.in_place()) {
+        match held.as_ref().map(Held::in_place) {
             Some(Ok(false)) => self.end(held, Loss::FileRemoved),
             Some(Ok(true)) if release => self.end(held, Loss::Released),
             Some(Ok(true)) | None => {}

@@ -23,14 +23,15 @@
 // 3. A holder takes its fences from a block that it reserved while it held the name. Before it
 //    uses a new block, it replaces any record in the lock file. It goes on with an old block only
 //    if it finds its own record there, which shows that nobody has had a fence in between.
+//    Readers write records in no order, so a block that a reader reserved serves no writer.
 // 4. An open lock file has one owner at a time: the idle list, a request or a hold.
 // 5. A lock file serves one name for life. Renaming an idle one would be faster than making
 //    another, but a process that has it open could then lock a name that it never asked for.
 // 6. Nothing but a name's own lock is waited for without a limit. The queue decides only who
 //    tries next: neither exclusion nor fences depend on it.
 //
-// Imports run one way: locker and lease, acquire, hold, store, then cleanup, lock_file, queue and
-// fences, then os.
+// Imports run one way: locker and lease, readers, acquire, hold, store, then cleanup, lock_file,
+// queue, fences and marks, then register, then os.
 
 #![cfg(any(unix, windows))]
 #![forbid(unsafe_code)]
@@ -44,9 +45,12 @@ mod hold;
 mod lease;
 mod lock_file;
 mod locker;
+mod marks;
 mod names;
 mod os;
 mod queue;
+mod readers;
+mod register;
 mod store;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

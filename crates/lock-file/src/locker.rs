@@ -6,12 +6,19 @@ use std::{
 
 use async_trait::async_trait;
 use lock_core::{
-    Lease, LockError, Locker, Result,
+    Lease, LockError, Locker, Mark, MarkStore, Result, SharedLocker,
     backend::{Stopwatch, check_name},
 };
 use lock_local::NameQueue;
 
-use crate::{EVENTS, FileLease, FileLockerBuilder, acquire, store::Store};
+use crate::{
+    EVENTS, FileLease, FileLockerBuilder, acquire,
+    failure::retry_if_removed,
+    marks::{self, Access},
+    os::Mode,
+    readers::Readers,
+    store::{Store, blocking},
+};
 
 /// Named locks for all the processes that open one directory. Clones share their queues and files.
 ///
@@ -20,6 +27,7 @@ use crate::{EVENTS, FileLease, FileLockerBuilder, acquire, store::Store};
 #[derive(Clone)]
 pub struct FileLocker {
     queue: NameQueue,
+    readers: Arc<Readers>,
     store: Arc<Store>,
 }
 
@@ -39,8 +47,11 @@ impl FileLocker {
     }
 
     pub(crate) fn new(store: Arc<Store>) -> Self {
-        let queue = NameQueue::default();
-        Self { queue, store }
+        Self {
+            queue: NameQueue::default(),
+            readers: Arc::default(),
+            store,
+        }
     }
 
     /// [`Locker::acquire`] without boxing, and as cancel safe.
@@ -52,8 +63,8 @@ impl FileLocker {
         let wait = Stopwatch::start();
         let mut waiting = EVENTS.waiting_once(name);
         let turn = self.queue.enter(name, &mut waiting).await?;
-        match acquire::wait_for(&self.store, name, waiting).await {
-            Ok(grant) => Ok(FileLease::new(grant, turn, wait.elapsed())),
+        match acquire::wait_for(&self.store, name, Mode::Exclusive, waiting).await {
+            Ok(grant) => Ok(FileLease::exclusive(grant, turn, wait.elapsed())),
             Err(failure) => Err(LockError::backend_failed("acquire", name, failure)),
         }
     }
@@ -67,13 +78,75 @@ impl FileLocker {
     pub async fn try_acquire(&self, name: &str) -> Result<Option<FileLease>> {
         let wait = Stopwatch::start();
         let Some(turn) = self.queue.try_enter(name)? else {
-            // Whoever has the turn may itself be asking a file system that cannot answer.
-            drop(self.store.steps.enter(name, || ()).await?);
-            return Ok(None);
+            return self.busy(name).await;
         };
-        match acquire::try_for(&self.store, name).await {
-            Ok(grant) => Ok(grant.map(|grant| FileLease::new(grant, turn, wait.elapsed()))),
+        match acquire::try_for(&self.store, name, Mode::Exclusive).await {
+            Ok(grant) => Ok(grant.map(|grant| FileLease::exclusive(grant, turn, wait.elapsed()))),
             Err(failure) => Err(LockError::backend_failed("try_acquire", name, failure)),
+        }
+    }
+
+    /// [`SharedLocker::acquire_shared`] without boxing, and as cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// As [`acquire`](Self::acquire).
+    pub async fn acquire_shared(&self, name: &str) -> Result<FileLease> {
+        let wait = Stopwatch::start();
+        let mut waiting = EVENTS.waiting_once(name);
+        let _turn = self.queue.enter_shared(name, &mut waiting).await?;
+        match self.readers.wait_for(&self.store, name, waiting).await {
+            Ok(shared) => Ok(FileLease::shared(shared, wait.elapsed())),
+            Err(failure) => Err(LockError::backend_failed("acquire_shared", name, failure)),
+        }
+    }
+
+    /// [`SharedLocker::try_acquire_shared`] without boxing, and as cancel safe. It allows for
+    /// waiting writers as [`try_acquire`](Self::try_acquire) does.
+    ///
+    /// # Errors
+    ///
+    /// As [`acquire`](Self::acquire).
+    pub async fn try_acquire_shared(&self, name: &str) -> Result<Option<FileLease>> {
+        let wait = Stopwatch::start();
+        let Some(_turn) = self.queue.try_enter_shared(name)? else {
+            return self.busy(name).await;
+        };
+        match self.readers.try_for(&self.store, name).await {
+            Ok(shared) => Ok(shared.map(|shared| FileLease::shared(shared, wait.elapsed()))),
+            Err(failure) => Err(LockError::backend_failed(
+                "try_acquire_shared",
+                name,
+                failure,
+            )),
+        }
+    }
+
+    /// The answer to a try that finds another task of this locker in its way.
+    async fn busy(&self, name: &str) -> Result<Option<FileLease>> {
+        // That task may itself be asking a file system that cannot answer.
+        drop(self.store.steps.enter(name, || ()).await?);
+        Ok(None)
+    }
+
+    async fn access_mark(
+        &self,
+        operation: &'static str,
+        lease: &dyn Lease,
+        raise: Option<Mark>,
+    ) -> Result<Option<Mark>> {
+        lease.extend().await?;
+        let (store, name, fence) = (Arc::clone(&self.store), lease.name(), lease.fence());
+        let owned = name.to_owned();
+        let access = move || marks::access(&*store.dir()?, &owned, fence, raise);
+        match blocking(self.store.path(), move || retry_if_removed(access)).await {
+            Ok(Access::Allowed(mark)) => Ok(mark),
+            Ok(Access::Stale { highest }) => Err(LockError::StaleFence {
+                resource: Some(name.to_owned()),
+                fence,
+                highest,
+            }),
+            Err(failure) => Err(LockError::backend_failed(operation, name, failure)),
         }
     }
 
@@ -100,6 +173,29 @@ impl Locker for FileLocker {
     async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
         let lease = self.try_acquire(name).await?;
         Ok(lease.map(|lease| Box::new(lease) as _))
+    }
+}
+
+#[async_trait]
+impl SharedLocker for FileLocker {
+    async fn acquire_shared(&self, name: &str) -> Result<Box<dyn Lease>> {
+        Ok(Box::new(self.acquire_shared(name).await?))
+    }
+
+    async fn try_acquire_shared(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
+        let lease = self.try_acquire_shared(name).await?;
+        Ok(lease.map(|lease| Box::new(lease) as _))
+    }
+}
+
+#[async_trait]
+impl MarkStore for FileLocker {
+    async fn read_mark(&self, lease: &dyn Lease) -> Result<Option<Mark>> {
+        self.access_mark("read_mark", lease, None).await
+    }
+
+    async fn raise_mark(&self, lease: &dyn Lease, mark: Mark) -> Result<()> {
+        (self.access_mark("raise_mark", lease, Some(mark)).await).map(drop)
     }
 }
 

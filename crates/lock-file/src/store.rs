@@ -14,7 +14,7 @@ use crate::{
     failure::{Failure, Result, retry_if_removed},
     fences::Ledger,
     lock_file::LockFile,
-    locked,
+    locked, marks,
     names::{self, EntryNames},
     os::{Dir, Watcher},
 };
@@ -41,6 +41,7 @@ impl Store {
             let probe = dir.create_file(&names::draft());
             dir.remove(probe.map_err(|failure| failure.at(dir.path()))?);
             let ledger = Ledger::open(&dir, 0)?;
+            marks::update_permissions(&dir)?;
             Ok(Arc::new(Self {
                 path: dir.path().to_owned(),
                 poll_interval,
@@ -64,7 +65,7 @@ impl Store {
     }
 
     /// The directory that the path leads to now. One that is new to us is checked as at `open`.
-    fn dir(&self) -> Result<Arc<Dir>> {
+    pub(crate) fn dir(&self) -> Result<Arc<Dir>> {
         let known = Arc::clone(&locked(&self.dir));
         if known.in_place()? {
             return Ok(known);

@@ -1,8 +1,8 @@
 use std::{fs, path::PathBuf, time::Duration};
 
-use lock_core::Locker;
+use lock_core::{Locker, MarkStore, SharedLocker};
 use lock_file::FileLocker;
-use lock_testkit::{Counts, Fails, Fixture, suite};
+use lock_testkit::{Counts, Fails, Fixture, KeepsMarks, Shares, suite};
 
 use crate::support::{Sandbox, entries};
 
@@ -48,6 +48,18 @@ impl Fails for Files {
     }
 }
 
+impl Shares for Files {
+    async fn shared_locker(&self) -> impl SharedLocker + 'static {
+        self.sandbox.locker().await
+    }
+}
+
+impl KeepsMarks for Files {
+    async fn mark_store(&self) -> impl MarkStore + 'static {
+        self.sandbox.locker().await
+    }
+}
+
 impl Counts for Files {
     const IDLE_ENTRIES: usize = 2 * 64;
 
@@ -57,7 +69,7 @@ impl Counts for Files {
 }
 
 #[cfg(unix)]
-suite! { mod files for Files: loss, failure, leftovers }
+suite! { mod files for Files: loss, failure, leftovers, shared, shared_loss, marks, marks_loss }
 // Windows lets nobody take a lock file from its holder.
 #[cfg(windows)]
-suite! { mod files for Files: failure, leftovers }
+suite! { mod files for Files: failure, leftovers, shared, marks }

@@ -18,7 +18,7 @@ use crate::{
     failure::{Failure, Result},
     hold::Grant,
     lock_file::LockFile,
-    os::{OpenFile, Watch},
+    os::{Mode, OpenFile, Watch},
     store::{Store, blocking},
 };
 
@@ -40,14 +40,15 @@ enum Inline {
 pub(crate) async fn wait_for(
     store: &Arc<Store>,
     name: &str,
+    mode: Mode,
     mut waiting: impl FnMut(),
 ) -> Result<Grant> {
-    let lock = match try_inline(store, name)? {
+    let lock = match try_inline(store, name, mode)? {
         Inline::Granted(grant) => return Ok(grant),
         Inline::Locked(lock) => Some(lock),
         Inline::NeedsBlocking(lock) => lock,
     };
-    let mut request = Request::new(store, name, lock, true);
+    let mut request = Request::new(store, name, mode, lock, true);
     let (mut guard, mut watch) = (CancelGuard::default(), None);
     loop {
         request = match attempt(store, request, guard, watch).await? {
@@ -60,8 +61,8 @@ pub(crate) async fn wait_for(
     }
 }
 
-pub(crate) async fn try_for(store: &Arc<Store>, name: &str) -> Result<Option<Grant>> {
-    let lock = match try_inline(store, name)? {
+pub(crate) async fn try_for(store: &Arc<Store>, name: &str, mode: Mode) -> Result<Option<Grant>> {
+    let lock = match try_inline(store, name, mode)? {
         Inline::Granted(grant) => return Ok(Some(grant)),
         Inline::Locked(lock) => match lock.file.size_in_place()? {
             Some(size) if size != OpenFile::BEING_REMOVED => {
@@ -72,7 +73,7 @@ pub(crate) async fn try_for(store: &Arc<Store>, name: &str) -> Result<Option<Gra
         },
         Inline::NeedsBlocking(lock) => lock,
     };
-    let mut request = Request::new(store, name, lock, false);
+    let mut request = Request::new(store, name, mode, lock, false);
     let mut unsettled: Option<Instant> = None;
     loop {
         let last = unsettled.is_some_and(|since| since.elapsed() > UNSETTLED_LIMIT);
@@ -87,16 +88,20 @@ pub(crate) async fn try_for(store: &Arc<Store>, name: &str) -> Result<Option<Gra
 }
 
 /// This passes no waiter. A release closes the file when it sees one, and a waiter that came later
-/// waits for a later holder, whose grant ended the block.
-fn try_inline(store: &Arc<Store>, name: &str) -> Result<Inline> {
+/// waits for a later holder, whose grant ended the block. Only a reader has to look: that
+/// holder may be a reader that came earlier.
+fn try_inline(store: &Arc<Store>, name: &str, mode: Mode) -> Result<Inline> {
     let Some(mut lock) = store.idle.take(name) else {
         return Ok(Inline::NeedsBlocking(None));
     };
-    if !lock.file.try_lock()? {
+    if mode == Mode::Shared && lock.has_waiters() {
+        return Ok(Inline::NeedsBlocking(Some(lock)));
+    }
+    if !lock.file.try_lock_as(mode)? {
         return Ok(Inline::Locked(lock));
     }
-    match lock.block.resume(&lock.file) {
-        Ok(Some(fence)) => Ok(Inline::Granted(Grant::new(store, lock, fence))),
+    match lock.block.resume(&lock.file, mode) {
+        Ok(Some(fence)) => Ok(Inline::Granted(Grant::new(store, lock, fence, None))),
         no_fence => {
             lock.file.unlock()?;
             if lock.has_waiters() {

@@ -2,7 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::{failure::Result, locked, os::OpenFile};
+use crate::{
+    failure::Result,
+    locked,
+    os::{Mode, OpenFile},
+};
 
 /// The future's end. Dropping it frees the lock at once, and keeps it from being taken later.
 #[derive(Default)]
@@ -38,9 +42,10 @@ impl PendingLock {
         matches!(*locked(&self.0), State::Locked(_))
     }
 
-    pub(super) fn try_lock(&self, file: &Arc<OpenFile>) -> Result<bool> {
+    /// A lock that it already has stays as it is.
+    pub(super) fn try_lock(&self, file: &Arc<OpenFile>, mode: Mode) -> Result<bool> {
         let mut state = locked(&self.0);
-        if matches!(*state, State::Unlocked) && file.try_lock()? {
+        if matches!(*state, State::Unlocked) && file.try_lock_as(mode)? {
             *state = State::Locked(Arc::clone(file));
         }
         Ok(matches!(*state, State::Locked(_)))

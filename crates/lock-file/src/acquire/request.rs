@@ -6,8 +6,8 @@ use crate::{
     fences::{Block, read_record},
     hold::Grant,
     lock_file::LockFile,
-    os::{Changes, OpenFile},
-    queue::{Place, Verdict},
+    os::{Changes, Mode, OpenFile},
+    queue::{Place, Stall, Verdict},
     store::Store,
 };
 
@@ -15,10 +15,12 @@ use crate::{
 pub(super) struct Request {
     store: Arc<Store>,
     pub(super) name: Arc<str>,
+    mode: Mode,
     /// Whether it queues, as `acquire` does and `try_acquire` does not.
     waits: bool,
     lock: Option<Box<LockFile>>,
     place: Option<Place>,
+    admits_until: Option<Instant>,
 }
 
 /// With a block, the pending lock is locked.
@@ -35,15 +37,18 @@ impl Request {
     pub(super) fn new(
         store: &Arc<Store>,
         name: &str,
+        mode: Mode,
         lock: Option<Box<LockFile>>,
         waits: bool,
     ) -> Self {
         Self {
             store: Arc::clone(store),
             name: name.into(),
+            mode,
             waits,
             lock,
             place: None,
+            admits_until: None,
         }
     }
 
@@ -68,25 +73,39 @@ impl Request {
         let lock = self.lock.insert(lock);
         self.place.take_if(|place| !place.is_in(&lock.dir));
         if self.place.is_none() && lock.has_waiters() {
-            self.place = Some(Place::new(&lock.dir, &lock.entries));
+            self.place = Some(Place::new(&lock.dir, &lock.entries, self.mode));
         }
         if let Some(place) = self.place.as_mut().filter(|_| !pending.is_locked()) {
             place.update(self.waits)?;
         }
 
-        if !pending.try_lock(&lock.file)? {
+        // One that is not first only looks whether the lock is free, of readers too.
+        let is_behind = self.place.as_ref().is_some_and(|place| place.ahead() > 0);
+        let mode = if is_behind {
+            Mode::Exclusive
+        } else {
+            self.mode
+        };
+        if !pending.try_lock(&lock.file, mode)? {
             lock.stall.saw_taken(Instant::now());
             let size = lock.file.size_in_place()?;
             let size = size.ok_or_else(|| Failure::removed(&lock.file.path))?;
             if !self.waits && size == OpenFile::BEING_REMOVED {
                 return Ok(Err(Refusal::Unsettled));
             }
+            if let Some(place) = self.place.as_ref().filter(|_| mode != self.mode)
+                && !self.waits
+                && place.marker_is_leaving()?
+            {
+                return Ok(Err(Refusal::Unsettled));
+            }
             if self.waits && self.place.is_none() {
-                (self.place.insert(Place::new(&lock.dir, &lock.entries))).update(true)?;
+                let place = Place::new(&lock.dir, &lock.entries, self.mode);
+                self.place.insert(place).update(true)?;
             }
             return Ok(Err(Refusal::Busy));
         }
-        if let Some(place) = self.place.as_mut().filter(|place| place.ahead() > 0) {
+        if let Some(place) = self.place.as_mut().filter(|_| is_behind) {
             let record = read_record(&lock.file)?;
             match lock.stall.saw_free(record, place.ahead(), Instant::now()) {
                 Verdict::Overtake => place.overtake()?,
@@ -100,8 +119,20 @@ impl Request {
             }
         }
 
+        if mode != self.mode {
+            pending.unlock()?;
+            if !pending.try_lock(&lock.file, self.mode)? {
+                return Ok(Err(Refusal::Unsettled));
+            }
+        }
+        if self.mode == Mode::Shared {
+            let (now, place) = (Instant::now(), self.place.as_ref());
+            let waited = place.map_or(Ok(None), Place::longest_writers_wait)?;
+            self.admits_until = now.checked_sub(waited.unwrap_or_default());
+        }
+
         let reserve = |wanted| self.store.reserve(wanted);
-        let block = (lock.block).successor(&lock.file, self.place.is_some(), reserve)?;
+        let block = (lock.block).successor(&lock.file, self.mode, self.place.is_some(), reserve)?;
         self.place = None;
         Ok(Ok(block))
     }
@@ -109,9 +140,9 @@ impl Request {
     /// Hands over the file that the last attempt locked.
     pub(super) fn into_grant(mut self, block: Block) -> Option<Grant> {
         let mut lock = self.lock.take()?;
-        lock.block = block;
+        (lock.block, lock.stall) = (block, Stall::default());
         let fence = lock.block.next_fence()?;
-        Some(Grant::new(&self.store, lock, fence))
+        Some(Grant::new(&self.store, lock, fence, self.admits_until))
     }
 
     /// After a refusal: whether another attempt could end differently. It makes no file.
@@ -124,14 +155,14 @@ impl Request {
             return Ok(true);
         };
         place.take_marker()?;
-        if place.ahead() == 0 && pending.try_lock(&lock.file)? {
+        if place.ahead() == 0 && pending.try_lock(&lock.file, self.mode)? {
             return Ok(true);
         }
         if place.is_out_of_date()? {
             return Ok(true);
         }
         if place.ahead() > 0 && overdue {
-            if pending.try_lock(&lock.file)? {
+            if pending.try_lock(&lock.file, Mode::Exclusive)? {
                 pending.unlock()?;
                 return Ok(true);
             }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::{fences::remove_draft, names::Temporary, os::Dir, queue};
+use crate::{names::Temporary, os::Dir, queue, register::remove_draft};
 
 /// A directory with no more entries is left alone: most of them are files that live lockers keep.
 const TOLERATED: usize = 200;

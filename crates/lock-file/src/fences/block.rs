@@ -4,7 +4,7 @@ use lock_core::Fence;
 
 use crate::{
     failure::{Failure, Result},
-    os::OpenFile,
+    os::{Mode, OpenFile},
 };
 
 const LARGEST: u64 = 1024;
@@ -17,6 +17,9 @@ pub(crate) struct Block {
     size: u64,
     /// What the file must say for the rest of them to be good.
     record: Option<u64>,
+    /// The lock that they were reserved under. Beside a reader, another may have had a higher
+    /// fence and yet written its record first, so a reader's fences are good only for readers.
+    mode: Mode,
 }
 
 /// The last fence of the block that was last reserved for a lock file, unless it says nothing.
@@ -27,9 +30,11 @@ pub(crate) fn read_record(file: &OpenFile) -> Result<Option<u64>> {
 
 impl Block {
     /// The next fence, if nobody has had the name since the last.
-    pub(crate) fn resume(&mut self, file: &OpenFile) -> Result<Option<Fence>> {
-        let good =
-            !self.unused.is_empty() && read_record(file)? == self.record && file.in_place()?;
+    pub(crate) fn resume(&mut self, file: &OpenFile, mode: Mode) -> Result<Option<Fence>> {
+        let good = !self.unused.is_empty()
+            && (mode == Mode::Shared || self.mode == Mode::Exclusive)
+            && read_record(file)? == self.record
+            && file.in_place()?;
         Ok(good.then(|| self.next_fence()).flatten())
     }
 
@@ -38,11 +43,13 @@ impl Block {
     pub(crate) fn successor(
         &self,
         file: &OpenFile,
+        mode: Mode,
         has_waiters: bool,
         reserve: impl FnOnce(u64) -> Result<Range<u64>>,
     ) -> Result<Self> {
         let found = read_record(file)?;
-        let size = if found == self.record && !has_waiters {
+        let can_write = mode == Mode::Exclusive || OpenFile::READERS_CAN_WRITE;
+        let size = if found == self.record && !has_waiters && can_write {
             (self.size * 4).clamp(1, LARGEST)
         } else {
             1
@@ -50,9 +57,12 @@ impl Block {
         let unused = reserve(size)?;
         // A new file can stay empty if there is no record to end, no fence to come back for, and
         // no waiter who must see that the queue moves.
-        let record = (found.is_some() || size > 1 || has_waiters).then_some(unused.end - 1);
-        if let Some(record) = record {
-            file.write_start(&record.to_be_bytes())?;
+        let needed = found.is_some() || size > 1 || has_waiters;
+        let record = (needed && can_write).then_some(unused.end - 1);
+        match (record, found) {
+            (Some(record), _) => file.write_start(&record.to_be_bytes())?,
+            (None, Some(_)) => file.truncate()?,
+            (None, None) => {}
         }
         // Last, so that whoever locks a file that replaces this one reserves higher fences.
         if !file.in_place()? {
@@ -62,6 +72,7 @@ impl Block {
             unused,
             size,
             record,
+            mode,
         })
     }
 

@@ -1,8 +1,4 @@
-//! The counter that a directory's fences come from.
-//!
-//! It is kept in the name of the only file in `ledger/`, and changed by `rename`. That fails if
-//! another process renamed the file first, which makes it a compare-and-swap: there is no write
-//! for a crash to tear and, on Unix, no lock for a stopped process to sit on.
+//! The counter that a directory's fences come from, which is a [register](crate::register).
 
 use std::{io::ErrorKind, ops::Range, sync::Arc, time::Instant};
 
@@ -11,8 +7,9 @@ use lock_core::Fence;
 use super::state::State;
 use crate::{
     failure::{Failure, Result},
-    names::{self, LEDGER},
-    os::{Dir, EntryKind},
+    names::LEDGER,
+    os::Dir,
+    register::{self, Value, read},
 };
 
 const MAX_EXTRA: u64 = 63;
@@ -35,7 +32,7 @@ pub(crate) struct Ledger {
 impl Ledger {
     /// Opens or creates the ledger, and lifts it to its ceiling, the wall clock and `floor`.
     pub(crate) fn open(parent: &Dir, floor: u64) -> Result<Self> {
-        let dir = find(parent)?.map_or_else(|| create(parent), Ok)?;
+        let dir = register::open(parent, LEDGER)?;
         let state = dir.guard_renames().and_then(|_guard| read(&dir))?;
         dir.update_permissions();
         let mut ledger = Self {
@@ -68,7 +65,7 @@ impl Ledger {
     }
 
     fn reserve_here(&mut self, wanted: u64) -> Result<Range<u64>> {
-        if self.spare.end - self.spare.start < wanted || !self.dir.has(&self.state.to_string()) {
+        if self.spare.end - self.spare.start < wanted || !self.dir.has(&self.state.file_name()) {
             self.refill(wanted)?;
         }
         // Last, so that any ledger that replaces this one is younger than these fences.
@@ -114,16 +111,18 @@ impl Ledger {
             if Fence::new(new.ceiling).is_none() {
                 return Err(Failure::refused(path, "the ledger has no fences left"));
             }
-            match self.dir.rename(&old.to_string(), &new.to_string()) {
+            match self.dir.rename(&old.file_name(), &new.file_name()) {
                 Ok(()) => {
                     self.state = new;
                     return Ok(old);
                 }
-                Err(failure) if failure.kind() == ErrorKind::NotFound => match read(&self.dir)? {
-                    // An old copy was put back, which is as good as another ledger.
-                    found if found.counter < old.counter => return Err(Failure::removed(path)),
-                    found => self.state = found,
-                },
+                Err(failure) if failure.kind() == ErrorKind::NotFound => {
+                    match read::<State>(&self.dir)? {
+                        // An old copy was put back, which is as good as another ledger.
+                        found if found.counter < old.counter => return Err(Failure::removed(path)),
+                        found => self.state = found,
+                    }
+                }
                 Err(failure) => return Err(failure),
             }
         }
@@ -140,70 +139,4 @@ impl Ledger {
         }
         clock
     }
-}
-
-fn read(dir: &Dir) -> Result<State> {
-    let damaged = |path, why| {
-        Err(Failure::refused(
-            path,
-            format!("the ledger is damaged: {why}"),
-        ))
-    };
-    loop {
-        let names = dir.names()?;
-        let mut states = Vec::new();
-        for name in &names {
-            let path = dir.path().join(name);
-            let state = State::parse(name).map_err(|why| Failure::refused(&path, why))?;
-            match dir.kind_of(name)? {
-                Some(EntryKind::EmptyFile) => states.push(state),
-                Some(EntryKind::Symlink) => return damaged(path, "this is a symlink"),
-                Some(EntryKind::Other) => return damaged(path, "this is not an empty file"),
-                // Renamed since it was listed.
-                None => {}
-            }
-        }
-        match states[..] {
-            [state] => return Ok(state),
-            [] if names.is_empty() => return Err(Failure::removed(dir.path())),
-            [] => {}
-            _ => return damaged(dir.path().to_owned(), "it has more than one state"),
-        }
-    }
-}
-
-/// A ledger whose file was removed counts as none.
-fn find(parent: &Dir) -> Result<Option<Dir>> {
-    match parent.open_dir(LEDGER)? {
-        Some(dir) if !dir.names()?.is_empty() => Ok(Some(dir)),
-        _ => Ok(None),
-    }
-}
-
-/// Puts a ledger in place, unless another process is first: `rename` replaces only an empty
-/// directory.
-fn create(parent: &Dir) -> Result<Dir> {
-    parent.sync_ancestors()?;
-    let draft = names::draft();
-    let placed = parent.create_dir(&draft).and_then(|dir| {
-        dir.create_file(&State::default().to_string())?.sync()?;
-        parent.rename(&draft, LEDGER)
-    });
-    remove_draft(parent, &draft);
-    match find(parent)? {
-        Some(dir) => Ok(dir),
-        None => Err(match placed {
-            Ok(()) => Failure::removed(parent.path().join(LEDGER)),
-            Err(failure) => failure.at(parent.path()),
-        }),
-    }
-}
-
-/// Removes a draft that is a directory. Only the first state goes, so this can at worst make
-/// those who take the draft for the ledger start again, before they have had a fence from it.
-pub(crate) fn remove_draft(parent: &Dir, draft: &str) {
-    if let Ok(Some(dir)) = parent.open_dir(draft) {
-        dir.remove_file(&State::default().to_string());
-    }
-    parent.remove_empty_dir(draft);
 }

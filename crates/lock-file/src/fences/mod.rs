@@ -5,4 +5,4 @@ mod ledger;
 mod state;
 
 pub(crate) use block::{Block, read_record};
-pub(crate) use ledger::{Ledger, remove_draft};
+pub(crate) use ledger::Ledger;

@@ -1,16 +1,11 @@
 //! What the ledger says, and the rules by which that changes.
 
-use std::fmt;
-
-use sha2::{Digest, Sha256};
-
-const VERSION: u32 = 1;
+use crate::register::Value;
 
 /// How far a ceiling is put above the counter at most: the number of fences to one sync.
 const HEADROOM: u64 = 1 << 20;
 
-/// Shown as the name of the ledger's one file.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct State {
     /// The highest fence that was reserved.
     pub(super) counter: u64,
@@ -19,22 +14,6 @@ pub(super) struct State {
 }
 
 impl State {
-    pub(super) fn parse(name: &str) -> Result<Self, String> {
-        let mut numbers = name.strip_prefix('v').unwrap_or_default().split('-');
-        let mut next = || numbers.next()?.parse::<u64>().ok();
-        match (next(), next(), next()) {
-            (Some(version), ..) if version > VERSION.into() => Err(format!(
-                "the ledger has the newer format {version}, and this program knows {VERSION}"
-            )),
-            (_, Some(counter), Some(ceiling))
-                if counter <= ceiling && name == (Self { counter, ceiling }).to_string() =>
-            {
-                Ok(Self { counter, ceiling })
-            }
-            _ => Err("the ledger is damaged: this is not a valid state".to_owned()),
-        }
-    }
-
     /// The state for a locker that has just arrived, and cannot know if the power was lost.
     pub(super) fn lifted(self, floor: u64) -> Self {
         let counter = self.ceiling.max(floor);
@@ -56,9 +35,14 @@ impl State {
     }
 }
 
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = format!("v{VERSION}-{}-{}", self.counter, self.ceiling);
-        write!(f, "{text}-{}", hex::encode(&Sha256::digest(&text)[..4]))
+impl Value for State {
+    const KIND: &str = "ledger";
+
+    fn from_numbers(counter: u64, ceiling: u64) -> Option<Self> {
+        (counter <= ceiling).then_some(Self { counter, ceiling })
+    }
+
+    fn numbers(self) -> (u64, u64) {
+        (self.counter, self.ceiling)
     }
 }

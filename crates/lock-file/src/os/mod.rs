@@ -9,7 +9,7 @@ mod system;
 #[cfg_attr(not(target_os = "linux"), path = "no_watcher.rs")]
 mod watcher;
 
-pub(crate) use open_file::OpenFile;
+pub(crate) use open_file::{Mode, OpenFile};
 pub(crate) use system::Dir;
 pub(crate) use watcher::{Watch, Watcher};
 

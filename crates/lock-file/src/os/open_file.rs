@@ -4,6 +4,14 @@ use fs2::FileExt;
 
 use crate::failure::{Failure, Result};
 
+/// How a file is locked: by a writer, or by a reader.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Mode {
+    #[default]
+    Exclusive,
+    Shared,
+}
+
 /// An open file, and the absolute path that once led to it.
 pub(crate) struct OpenFile {
     pub(super) file: File,
@@ -14,7 +22,7 @@ pub(crate) struct OpenFile {
 }
 
 impl OpenFile {
-    /// The size of a lock file that is locked only to be removed.
+    /// The size of a lock file or marker that is locked only to be removed.
     pub(crate) const BEING_REMOVED: u64 = 1;
 
     pub(super) fn failure(&self, cause: impl Into<io::Error>) -> Failure {
@@ -28,12 +36,19 @@ impl OpenFile {
 
     /// Takes the lock, unless another descriptor has it. This one must not: Windows would refuse.
     pub(crate) fn try_lock(&self) -> Result<bool> {
-        self.was_free(FileExt::try_lock_exclusive(&self.file))
+        self.try_lock_as(Mode::Exclusive)
+    }
+
+    pub(crate) fn try_lock_as(&self, mode: Mode) -> Result<bool> {
+        self.was_free(match mode {
+            Mode::Exclusive => FileExt::try_lock_exclusive(&self.file),
+            Mode::Shared => FileExt::try_lock_shared(&self.file),
+        })
     }
 
     /// Whether another descriptor has the lock. Those who ask at once do not mislead each other.
     pub(crate) fn is_locked(&self) -> Result<bool> {
-        let free = self.was_free(FileExt::try_lock_shared(&self.file))?;
+        let free = self.try_lock_as(Mode::Shared)?;
         if free {
             self.unlock()?;
         }
@@ -54,6 +69,10 @@ impl OpenFile {
     /// Windows frees the locks of a closed file when it gets to it.
     pub(crate) fn unlock(&self) -> Result<()> {
         FileExt::unlock(&self.file).map_err(|error| self.failure(error))
+    }
+
+    pub(crate) fn truncate(&self) -> Result<()> {
+        self.file.set_len(0).map_err(|error| self.failure(error))
     }
 
     pub(crate) fn sync(&self) -> Result<()> {

@@ -13,6 +13,9 @@ use std::{
 use super::{EntryKind, OpenFile};
 use crate::failure::{Failure, Result};
 
+/// The file whose lock guards the renames in the ledger and in every mark.
+const RENAME_GUARD: &str = "ledger.lock";
+
 const FILE_SHARE_READ_AND_WRITE: u32 = 0x3;
 const FILE_FLAG_OPEN_REPARSE_POINT: u32 = 0x0020_0000;
 const FILE_FLAG_BACKUP_SEMANTICS: u32 = 0x0200_0000;
@@ -29,6 +32,9 @@ const GUARD_PATIENCE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(1);
 
 impl OpenFile {
+    /// A shared lock keeps its own holder from writing too, though not from changing the size.
+    pub(crate) const READERS_CAN_WRITE: bool = false;
+
     /// The file's size. Its path always leads to it.
     pub(crate) fn size_in_place(&self) -> Result<Option<u64>> {
         let metadata = self.file.metadata().map_err(|e| self.failure(e))?;
@@ -124,12 +130,16 @@ impl Dir {
         }
     }
 
+    pub(crate) fn sets_permissions(&self) -> bool {
+        false
+    }
+
     pub(crate) fn update_permissions(&self) {}
 
     /// A rename opens its file and then goes by the handle, so two from one name can both succeed.
     pub(crate) fn guard_renames(&self) -> Result<RenameGuard> {
         let (guard, start) = (
-            open_file(self.0.with_extension("lock"), true)?,
+            open_file(self.0.with_file_name(RENAME_GUARD), true)?,
             Instant::now(),
         );
         while !guard.try_lock()? {

@@ -5,6 +5,9 @@
 //! own. The one with no ticket before it takes the marker when that is free, and gives up its
 //! ticket. So two processes never need the directory, and a release wakes two waiters at most.
 //!
+//! A reader passes over the tickets of readers, and locks the marker shared. So readers with no
+//! writer between them are first together, and whoever is before a reader is a writer.
+//!
 //! The marker exists for as long as anybody waits, which is how a holder knows of waiters. The
 //! kernel unlocks the files of a waiter that dies, and [`Stall`] deals with one that is stopped.
 

@@ -1,4 +1,4 @@
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use lock_core::Fence;
 
@@ -6,12 +6,13 @@ use super::tickets::{self, Ticket};
 use crate::{
     failure::{Failure, Result},
     names::{self, EntryNames},
-    os::{Changes, Dir, OpenFile},
+    os::{Changes, Dir, Mode, OpenFile},
 };
 
 /// One request's place in the queue for a name. Dropping it leaves the queue.
 pub(crate) struct Place {
     dir: Arc<Dir>,
+    mode: Mode,
     marker_name: String,
     queue_name: String,
     marker: Option<OpenFile>,
@@ -23,7 +24,7 @@ pub(crate) struct Place {
 }
 
 enum Position {
-    /// It has the marker locked.
+    /// It has the marker locked, perhaps along with other readers.
     First,
     /// Another has the marker locked, and there is no ticket before this one.
     Second,
@@ -36,9 +37,10 @@ enum Position {
 
 impl Place {
     /// A place that means nothing until its first [`update`](Self::update).
-    pub(crate) fn new(dir: &Arc<Dir>, entries: &EntryNames) -> Self {
+    pub(crate) fn new(dir: &Arc<Dir>, entries: &EntryNames, mode: Mode) -> Self {
         Self {
             dir: Arc::clone(dir),
+            mode,
             marker_name: entries.marker.clone(),
             queue_name: entries.queue(),
             marker: None,
@@ -59,6 +61,24 @@ impl Place {
             Position::Second => 1,
             Position::Later { tickets_ahead, .. } => 1 + tickets_ahead.len(),
         }
+    }
+
+    /// For how long the first writer with a ticket has waited, if there is one.
+    pub(crate) fn longest_writers_wait(&self) -> Result<Option<Duration>> {
+        let Some(queue) = self.dir.open_dir(&self.queue_name)? else {
+            return Ok(None);
+        };
+        let tickets = tickets::list(&queue)?;
+        let first = tickets.iter().find(|it| !names::is_readers_ticket(it));
+        let waited = |since| Duration::from_micros(Fence::from_clock().get().saturating_sub(since));
+        Ok(first.and_then(|it| names::ticket_number(it)).map(waited))
+    }
+
+    /// Whether the marker that it found locked was only being removed.
+    pub(crate) fn marker_is_leaving(&self) -> Result<bool> {
+        let size = self.marker.as_ref().map(OpenFile::size_in_place);
+        let size = size.transpose()?.flatten();
+        Ok(size.is_none_or(|size| size == OpenFile::BEING_REMOVED))
     }
 
     /// Moves up as far as it can. If it `waits` and is not first, it then has a ticket.
@@ -124,6 +144,10 @@ impl Place {
         self.update(false)
     }
 
+    fn is_shared(&self) -> bool {
+        self.mode == Mode::Shared
+    }
+
     fn marker_in_place(&self) -> Result<bool> {
         self.marker.as_ref().map_or(Ok(false), OpenFile::in_place)
     }
@@ -141,6 +165,9 @@ impl Place {
         let mut tickets_ahead = tickets::list(&queue)?;
         let last_number = tickets_ahead.last().and_then(|t| names::ticket_number(t));
         tickets_ahead.retain(|other| self.ticket_name.as_ref().is_none_or(|own| other < own));
+        if self.is_shared() {
+            tickets_ahead.retain(|other| !names::is_readers_ticket(other));
+        }
         while let Some(nearest) = tickets_ahead.last() {
             if let Some(predecessor) = tickets::open_if_alive(&queue, nearest)? {
                 self.position = Position::Later {
@@ -157,12 +184,13 @@ impl Place {
     /// Moves from second to first, if the marker is free.
     pub(crate) fn take_marker(&mut self) -> Result<bool> {
         let taken = match (&self.position, &self.marker) {
-            (Position::Second, Some(marker)) => marker.try_lock()?,
+            (Position::Second, Some(marker)) => marker.try_lock_as(self.mode)?,
             _ => false,
         };
         if taken {
             self.position = Position::First;
-            self.ticket_name.get_or_insert_with(|| names::ticket(0));
+            let shared = self.is_shared();
+            (self.ticket_name).get_or_insert_with(|| names::ticket(0, shared));
             if self.ticket.take().is_some() {
                 self.dir.remove_empty_dir(&self.queue_name);
             }
@@ -180,9 +208,8 @@ impl Place {
             queue.ok_or_else(|| Failure::removed(self.dir.path().join(&self.queue_name)))?;
         // Under a new name, so that whoever is removing the old ticket cannot remove this one.
         let earlier = self.ticket_name.as_deref().and_then(names::ticket_number);
-        let name = self
-            .ticket_name
-            .insert(names::ticket(earlier.unwrap_or(number)));
+        let name = names::ticket(earlier.unwrap_or(number), self.is_shared());
+        let name = self.ticket_name.insert(name);
         self.ticket = Some(Ticket::create(queue, name)?);
         Ok(())
     }
@@ -201,8 +228,13 @@ impl Drop for Place {
             let _ = marker.unlock();
         }
         // After the unlock, so that of several who leave at once, the last removes the marker.
-        if !tickets::remove_unless_in_use(&self.dir, &self.queue_name) {
-            self.dir.remove_if_unlocked(marker);
+        if tickets::remove_unless_in_use(&self.dir, &self.queue_name) {
+            return;
+        }
+        match self.mode {
+            Mode::Exclusive => self.dir.remove_if_unlocked(marker),
+            // Other readers must not take the lock that the removal needs for a writer's.
+            Mode::Shared => self.dir.remove_lock_file(marker),
         }
     }
 }

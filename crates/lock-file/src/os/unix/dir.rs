@@ -195,6 +195,11 @@ impl Dir {
         }
     }
 
+    /// Whether what is made here has to be given to others.
+    pub(crate) fn sets_permissions(&self) -> bool {
+        self.writers.is_some()
+    }
+
     /// Brings a subdirectory of ours in line with a lock directory that was shared later.
     pub(crate) fn update_permissions(&self) {
         if let Some(writers) = self.writers.as_ref().filter(|_| self.is_ours()) {

@@ -14,6 +14,8 @@ use crate::{
 };
 
 impl OpenFile {
+    pub(crate) const READERS_CAN_WRITE: bool = true;
+
     pub(super) fn new(fd: OwnedFd, path: PathBuf) -> Result<Self> {
         let stat = fstat(&fd).map_err(|errno| Failure::new(&path, errno))?;
         let file = fd.into();
