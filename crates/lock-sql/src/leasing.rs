@@ -1,9 +1,15 @@
 use async_trait::async_trait;
-use lock_core::{Locker, Result};
+use lock_core::{Lease, Result};
+
+use crate::mode::Mode;
 
 /// The leases of one locker, on any database.
 #[async_trait]
-pub(crate) trait Leasing: Locker {
+pub(crate) trait Leasing: Send + Sync {
+    async fn acquire(&self, name: &str, mode: Mode) -> Result<Box<dyn Lease>>;
+
+    async fn try_acquire(&self, name: &str, mode: Mode) -> Result<Option<Box<dyn Lease>>>;
+
     async fn ping(&self) -> Result<()>;
 
     /// Closes once no lease or scope is left.

@@ -16,6 +16,7 @@ mod lease;
 mod leases;
 mod leasing;
 mod locker;
+mod mode;
 #[cfg(feature = "mysql")]
 mod mysql;
 mod options;

@@ -1,12 +1,13 @@
 use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
-use lock_core::{Fence, Lease, Leases, LockError, Locker, Result};
+use lock_core::{Fence, Lease, Leases, LockError, Locker, Mark, MarkStore, Result};
 use sqlx::Database;
 
 use crate::{
     lease::SqlLease,
     leasing::Leasing,
+    mode::Mode,
     scopes::{Scopes, Session, Transaction},
 };
 
@@ -30,7 +31,10 @@ impl<DB: Database> SqlLocker<DB> {
     /// locker is closed. [`LockError::Misconfigured`] if the server has become one that `connect`
     /// would refuse.
     pub async fn acquire(&self, name: &str) -> Result<SqlLease> {
-        self.leasing().acquire(name).await.map(SqlLease)
+        self.leasing()
+            .acquire(name, Mode::Exclusive)
+            .await
+            .map(SqlLease)
     }
 
     /// [`Locker::try_acquire`], and as cancel safe.
@@ -39,7 +43,11 @@ impl<DB: Database> SqlLocker<DB> {
     ///
     /// As [`acquire`](Self::acquire), but [`LockError::AtCapacity`] comes at once.
     pub async fn try_acquire(&self, name: &str) -> Result<Option<SqlLease>> {
-        Ok(self.leasing().try_acquire(name).await?.map(SqlLease))
+        Ok(self
+            .leasing()
+            .try_acquire(name, Mode::Exclusive)
+            .await?
+            .map(SqlLease))
     }
 
     /// Runs `work` in a transaction, which commits if it gives `Ok` and otherwise rolls back. The
@@ -168,7 +176,7 @@ impl<DB: Database> SqlLocker<DB> {
     }
 
     /// A call that follows the pool's close must not get in ahead of the news.
-    fn leasing(&self) -> &dyn Leasing {
+    pub(crate) fn leasing(&self) -> &dyn Leasing {
         if self.scopes.pool().is_closed() {
             self.leasing.pool_closed();
         }
@@ -179,11 +187,23 @@ impl<DB: Database> SqlLocker<DB> {
 #[async_trait]
 impl<DB: Database> Locker for SqlLocker<DB> {
     async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>> {
-        self.leasing().acquire(name).await
+        self.leasing().acquire(name, Mode::Exclusive).await
     }
 
     async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
-        self.leasing().try_acquire(name).await
+        self.leasing().try_acquire(name, Mode::Exclusive).await
+    }
+}
+
+/// The marks are in `fenced_lock_resource`, and each call takes a connection from the pool.
+#[async_trait]
+impl<DB: Database> MarkStore for SqlLocker<DB> {
+    async fn read_mark(&self, lease: &dyn Lease) -> Result<Option<Mark>> {
+        self.scopes.raise_mark(lease, None).await
+    }
+
+    async fn raise_mark(&self, lease: &dyn Lease, mark: Mark) -> Result<()> {
+        self.scopes.raise_mark(lease, Some(mark)).await.map(drop)
     }
 }
 

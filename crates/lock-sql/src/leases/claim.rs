@@ -109,6 +109,9 @@ impl Claim {
         } else {
             state.tenure = Some(Arc::clone(tenure));
             state.slot = slot.or(state.slot.take());
+            // A writer that comes after a reader waits on the server, where everybody sees it.
+            let _turn = state.turn.take_if(|turn| turn.is_shared());
+            drop(state);
         }
     }
 

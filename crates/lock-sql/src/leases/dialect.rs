@@ -9,14 +9,14 @@ use super::{
     fault::Fault,
     rules::{Answer, Batch, Key},
 };
-use crate::{rows::Rows, token::Token};
+use crate::{mode::Mode, rows::Rows, token::Token};
 
 /// One kind of server, with a locker's settings.
 #[async_trait]
 pub(crate) trait Server: Send + Sync + 'static {
     fn events(&self) -> Events;
 
-    fn key(&self, name: &str) -> Key;
+    fn key(&self, name: &str, mode: Mode) -> Key;
 
     /// Opens a connection of the locker's own. A primary also checks the server and the objects.
     async fn open(&self, primary: bool) -> Result<Box<dyn Connection>, Fault>;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use lock_core::{
-    Fence, Lease, LockError, Locker, Result,
+    Fence, Lease, LockError, Result,
     backend::{Stopwatch, Tenure, check_name},
 };
 use lock_local::{NameQueue, Turn};
@@ -16,7 +16,7 @@ use super::{
     fault::Fault,
     lease::{ClaimGuard, ServerLease},
 };
-use crate::{error, leasing::Leasing, room::Slot};
+use crate::{error, leasing::Leasing, mode::Mode, room::Slot};
 
 /// A grant that lapses so many times in a row is not going to last.
 const ATTEMPTS: usize = 4;
@@ -36,6 +36,7 @@ enum Attempt {
 /// One call's course.
 struct Request<'a> {
     name: &'a str,
+    mode: Mode,
     waits: bool,
     began: Instant,
     waited: Stopwatch,
@@ -47,10 +48,11 @@ impl ServerLocker {
         Self { driver, queue }
     }
 
-    fn request<'a>(&self, name: &'a str, waits: bool) -> Result<Request<'a>> {
+    fn request<'a>(&self, name: &'a str, mode: Mode, waits: bool) -> Result<Request<'a>> {
         check_name(name)?;
         let request = Request {
             name,
+            mode,
             waits,
             began: self.driver.clock.now(),
             waited: Stopwatch::start(),
@@ -66,7 +68,10 @@ impl ServerLocker {
         mut waiting: impl FnMut(),
     ) -> Result<Attempt> {
         let (driver, name) = (&self.driver, request.name);
-        let (claim, key) = (Claim::new(turn, slot), driver.server.key(name));
+        let (claim, key) = (
+            Claim::new(turn, slot),
+            driver.server.key(name, request.mode),
+        );
         let id = driver.claim(&claim, key, request.waits, request.began.into_std());
         let guard = ClaimGuard::new(driver, claim, id);
 
@@ -120,12 +125,12 @@ impl ServerLocker {
 }
 
 #[async_trait]
-impl Locker for ServerLocker {
-    async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>> {
-        let request = self.request(name, true)?;
+impl Leasing for ServerLocker {
+    async fn acquire(&self, name: &str, mode: Mode) -> Result<Box<dyn Lease>> {
+        let request = self.request(name, mode, true)?;
         let mut waiting = self.driver.server.events().waiting_once(name);
         for _ in 0..ATTEMPTS {
-            let turn = self.queue.enter(name, &mut waiting).await?;
+            let turn = mode.enter(&self.queue, name, &mut waiting).await?;
             let slot = self.driver.room.take(name, request.began).await?;
             let attempt = self.attempt(&request, turn, slot, &mut waiting).await?;
             if let Attempt::Granted(lease) = attempt {
@@ -135,11 +140,11 @@ impl Locker for ServerLocker {
         Err(lapsed(name))
     }
 
-    async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
-        let request = self.request(name, false)?;
+    async fn try_acquire(&self, name: &str, mode: Mode) -> Result<Option<Box<dyn Lease>>> {
+        let request = self.request(name, mode, false)?;
         for _ in 0..ATTEMPTS {
             let slot = self.driver.room.try_take(name)?;
-            let Some(turn) = self.queue.try_enter(name)? else {
+            let Some(turn) = mode.try_enter(&self.queue, name)? else {
                 drop(slot);
                 // Whoever has the turn may itself be asking a server that cannot answer.
                 let answer = self.driver.ping().await.map(|()| None);
@@ -153,10 +158,7 @@ impl Locker for ServerLocker {
         }
         Err(lapsed(name))
     }
-}
 
-#[async_trait]
-impl Leasing for ServerLocker {
     async fn ping(&self) -> Result<()> {
         let answer = self.driver.ping().await;
         answer.map_err(|fault| fault.into_error("ping", None))

@@ -2,7 +2,6 @@
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use sha2::{Digest, Sha256};
 use sqlx::{MySql, MySqlConnection};
 
 use super::{
@@ -13,7 +12,7 @@ use crate::{
     error::is_row_locked,
     options::Isolation,
     rows::Rows,
-    scopes::dialect::{Dialect, Mark, Record, Resource, list},
+    scopes::dialect::{Access, Dialect, Record, list},
 };
 
 /// Raises the counter, which the commit makes durable. The server's clock is its floor, so that
@@ -25,7 +24,7 @@ pub(super) const DRAW: &str =
 
 impl MyScopes {
     /// Raises a record, or fails if it is locked. It gives a row if there is one.
-    pub(super) fn try_raise(&self, Mark { resource, fence }: Mark) -> String {
+    pub(super) fn try_raise(&self, Access { resource, fence }: Access) -> String {
         let table = &self.resources;
         format!(
             "SELECT 1 FROM {table} WHERE id = x'{resource}' FOR UPDATE NOWAIT;
@@ -52,49 +51,45 @@ impl Dialect<MySql> for MyScopes {
         })
     }
 
-    fn resource(&self, name: &str) -> Resource {
-        Resource(Sha256::digest(name).into())
-    }
-
-    fn commit_marks(&self, marks: &[Mark]) -> String {
+    fn commit_accesses(&self, accesses: &[Access]) -> String {
         let commit = if self.autocommit {
             ""
         } else {
             "; COMMIT AND NO CHAIN NO RELEASE"
         };
-        upsert(&self.resources, marks) + commit
+        upsert(&self.resources, accesses) + commit
     }
 
-    fn lock_marks(&self, marks: &[Mark]) -> String {
+    fn lock_records(&self, accesses: &[Access]) -> String {
         // One at a time, or the optimizer may scan a small table, and lock every row.
-        let lock = |mark: &Mark| {
+        let lock = |access: &Access| {
             format!(
                 "SELECT fence FROM {} WHERE id = x'{}' LIMIT 1 FOR UPDATE",
-                self.resources, mark.resource
+                self.resources, access.resource
             )
         };
-        marks.iter().map(lock).collect::<Vec<_>>().join("; ")
+        accesses.iter().map(lock).collect::<Vec<_>>().join("; ")
     }
 
     async fn check(
         &self,
         conn: &mut MySqlConnection,
-        mark: Mark,
+        access: Access,
         is_ours: bool,
     ) -> sqlx::Result<i64> {
         let check = format!(
             "{}; {}",
-            upsert(&self.resources, &[mark]),
-            self.lock_marks(&[mark])
+            upsert(&self.resources, &[access]),
+            self.lock_records(&[access])
         );
         // At the other levels this read would take a snapshot or a shared lock, before the wait.
         let can_look = is_ours && self.isolation == Isolation::ReadCommitted;
-        if can_look && query(conn, self.find(mark.resource)).await?.len() > 0 {
+        if can_look && query(conn, self.find(access.resource)).await?.len() > 0 {
             return query(conn, check).await?.int(0, 0);
         }
         // Two that wait for another's new row deadlock if it rolls back. The gate admits one. Whoever
         // has the row may come here again, and must not then be kept long.
-        let gate = format!("'fenced_lock_resource {:.40}'", mark.resource.to_string());
+        let gate = format!("'fenced_lock_resource {:.40}'", access.resource.to_string());
         let patience = if can_look {
             "@@innodb_lock_wait_timeout"
         } else {
@@ -115,13 +110,13 @@ impl Dialect<MySql> for MyScopes {
     async fn raise(
         &self,
         conn: &mut MySqlConnection,
-        mark: Mark,
+        access: Access,
         waits: bool,
     ) -> sqlx::Result<Record> {
         let raise = if waits {
-            upsert(&self.resources, &[mark])
+            upsert(&self.resources, &[access])
         } else {
-            self.try_raise(mark)
+            self.try_raise(access)
         };
         match query(conn, raise).await {
             Ok(_) => Ok(Record::Raised),
@@ -144,9 +139,9 @@ impl Dialect<MySql> for MyScopes {
     }
 }
 
-fn upsert(table: &str, marks: &[Mark]) -> String {
-    let rows = list(marks, |mark| {
-        format!("(x'{}', {})", mark.resource, mark.fence)
+fn upsert(table: &str, accesses: &[Access]) -> String {
+    let rows = list(accesses, |access| {
+        format!("(x'{}', {})", access.resource, access.fence)
     });
     format!(
         "INSERT INTO {table} VALUES {rows} ON DUPLICATE KEY UPDATE fence = GREATEST(fence, VALUES(fence))"

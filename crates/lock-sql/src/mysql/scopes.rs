@@ -4,6 +4,7 @@ use std::{future::pending, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
+use lock_core::LockError;
 use sqlx::{MySql, MySqlConnection};
 
 use super::{
@@ -17,7 +18,7 @@ use crate::{
     error::{failed, is_row_locked},
     leases::{driver::Driver, fault::Fault, rules::Key},
     options::{Isolation, Options},
-    scopes::dialect::{Dialect, LockFailure, Mark, Position, Record, Resource},
+    scopes::dialect::{Access, Dialect, LockFailure, Position, Record, Resource},
     server::{
         dialect::{Attempt, LockSql, Stamp, Waited},
         isolation,
@@ -106,6 +107,10 @@ impl LockSql<MySql> for MyScopes {
         conn: &mut MySqlConnection,
         attempt: &Attempt<'_>,
     ) -> Result<Option<Stamp>, LockFailure> {
+        if attempt.key.is_shared() {
+            let (operation, source) = ("a shared lock", "MySQL's named locks are exclusive".into());
+            return Err(LockError::Unsupported { operation, source }.into());
+        }
         let name = attempt.request.name;
         let try_lock = format!(
             "SELECT IF({IS_READ_ONLY}, -1, GET_LOCK({}, 0))",
@@ -203,11 +208,11 @@ impl LockSql<MySql> for MyScopes {
         Ok(Some(query(conn, find).await?.len() > 0))
     }
 
-    async fn raise_aside(&self, driver: &Arc<Driver>, mark: Mark) -> Result<Record, Fault> {
+    async fn raise_aside(&self, driver: &Arc<Driver>, access: Access) -> Result<Record, Fault> {
         match driver
             .query(format!(
                 "START TRANSACTION; {}; COMMIT",
-                self.try_raise(mark)
+                self.try_raise(access)
             ))
             .await
         {
@@ -215,7 +220,7 @@ impl LockSql<MySql> for MyScopes {
             Ok(_) => Ok(Record::Raised),
             // It may be the whole table that is locked, by a backup.
             Err(fault) if fault.statement().is_some_and(is_row_locked) => {
-                let found = driver.query(self.find(mark.resource)).await?;
+                let found = driver.query(self.find(access.resource)).await?;
                 Ok(if found.len() == 0 {
                     Record::Absent
                 } else {
@@ -261,7 +266,7 @@ impl LockSql<MySql> for MyScopes {
     }
 
     fn spell(&self, key: Key) -> String {
-        hex::encode(key.0)
+        hex::encode(key.hash)
     }
 
     async fn stop_abandoned(&self, driver: &Arc<Driver>, scope: Token) {

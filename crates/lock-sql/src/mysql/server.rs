@@ -24,6 +24,7 @@ use crate::{
         fault::Fault,
         rules::Key,
     },
+    mode::Mode,
     options::Options,
     server::{Inspected, dialect::LockSql},
     sync::lock,
@@ -78,8 +79,9 @@ impl Server for My {
         Events("mysql")
     }
 
-    fn key(&self, name: &str) -> Key {
-        Key(self.prefix.clone().chain_update(name).finalize().into())
+    fn key(&self, name: &str, mode: Mode) -> Key {
+        let hash = self.prefix.clone().chain_update(name).finalize().into();
+        Key { hash, mode }
     }
 
     async fn open(&self, primary: bool) -> Result<Box<dyn Connection>, Fault> {

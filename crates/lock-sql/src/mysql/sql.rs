@@ -51,7 +51,7 @@ pub(super) fn query(
 
 /// A hash, in hex: the servers cut, fold and refuse names in different ways.
 pub(super) fn spell(key: Key) -> String {
-    format!("'{}'", hex::encode(key.0))
+    format!("'{}'", hex::encode(key.hash))
 }
 
 pub(super) fn identifier(name: &str) -> String {

@@ -1,7 +1,7 @@
 //! Leases as session locks, on a connection straight to the server.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
@@ -122,7 +122,21 @@ pub(super) struct Direct {
     conn: PgConnection,
     shared: Arc<Shared>,
     pid: i32,
-    step: Arc<str>,
+    /// For batches without a shared lock, and with.
+    steps: [Arc<str>; 2],
+}
+
+/// Frees the keys `$2`, of which those in `$6` are shared.
+const FREE: &str = "ARRAY(SELECT CASE WHEN k = ANY($6) THEN pg_advisory_unlock_shared(k)
+    ELSE pg_advisory_unlock(k) END FROM unnest($2) k)";
+
+/// The keys that somebody is queued for.
+const WANTED: &str = "SELECT classid::int8 << 32 | objid::int8 FROM pg_locks
+    WHERE locktype = 'advisory' AND objsubid = 1 AND NOT granted
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+
+fn bigints<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Vec<i64> {
+    keys.into_iter().copied().map(bigint).collect()
 }
 
 impl Direct {
@@ -131,29 +145,50 @@ impl Direct {
         shared: Arc<Shared>,
         primary: bool,
     ) -> Result<Self, Fault> {
-        let inputs = StepInputs {
-            won: "ARRAY(SELECT pg_try_advisory_lock(k) FROM unnest($1) k)",
-            freed: "ARRAY(SELECT pg_advisory_unlock(k) FROM unnest($2) k)",
-            wanted: "$3 OR true = ANY(won)",
-            epoch: "$4",
-            last: "$5",
+        // Readers join on another connection only if they were waiting when it won.
+        let may_join = if primary {
+            &format!("k NOT IN ({WANTED})")
+        } else {
+            "true"
         };
-        let step = fences::step(&shared.objects, shared.defaults.durability, &inputs);
-        // Prepared in SQL as well, so that it can follow a wait in the same round trip.
+        let mixed = format!(
+            "ARRAY(SELECT CASE WHEN k = ANY($7) THEN {may_join} WHEN k = ANY($6)
+                 THEN pg_try_advisory_lock_shared(k) ELSE pg_try_advisory_lock(k) END FROM unnest($1) k)"
+        );
+        let exclusive = (
+            "ARRAY(SELECT pg_try_advisory_lock(k) FROM unnest($1) k)",
+            "ARRAY(SELECT pg_advisory_unlock(k) FROM unnest($2) k)",
+        );
+        let steps = [exclusive, (&mixed, FREE)].map(|(won, freed)| {
+            let (wanted, epoch, last) = ("$3 OR true = ANY(won)", "$4", "$5");
+            let inputs = StepInputs {
+                won,
+                freed,
+                wanted,
+                epoch,
+                last,
+            };
+            fences::step(&shared.objects, shared.defaults.durability, &inputs)
+        });
+        // Prepared in SQL as well, so that they can follow a wait in the same round trip.
+        let types = "(int8[], int8[], bool, int8, int8, int8[], int8[])";
         let set_up = format!(
             "{} SET idle_session_timeout = {}; SET default_transaction_isolation = 'read committed';
              SET plan_cache_mode = force_generic_plan;
-             PREPARE fenced_lock_step (int8[], int8[], bool, int8, int8) AS {step};
+             PREPARE fenced_lock_0 {types} AS {}; PREPARE fenced_lock_1 {types} AS {};
              SELECT pg_backend_pid()",
             shared.settings(&conn, "SESSION"),
             millis(shared.timeout),
+            steps[0],
+            steps[1],
         );
         let pid = query(&mut conn, set_up).await?.int(0, 0)? as i32;
+        let steps = steps.map(Arc::from);
         let mut this = Self {
             conn,
             shared,
             pid,
-            step: step.into(),
+            steps,
         };
         // These also have the statements planned before a caller waits for them.
         this.unlock(&[]).await?;
@@ -162,12 +197,20 @@ impl Direct {
                 epoch: 0,
                 ..this.shared.counter.known()
             };
-            let row = this.step(&[], &[], true, lift).await?;
+            let row = this
+                .step(
+                    &Batch {
+                        draw: true,
+                        ..Batch::default()
+                    },
+                    lift,
+                )
+                .await?;
             this.shared.judge(lift, row)?;
         } else {
             query(
                 &mut this.conn,
-                "EXECUTE fenced_lock_step ('{}', '{}', false, 0, 0)",
+                "EXECUTE fenced_lock_0 ('{}', '{}', false, 0, 0, '{}', '{}')",
             )
             .await?;
         }
@@ -178,29 +221,37 @@ impl Direct {
         self.pid == pid
     }
 
-    async fn step(
-        &mut self,
-        take: &[i64],
-        free: &[i64],
-        draw: bool,
-        known: Known,
-    ) -> sqlx::Result<StepRow> {
-        let step = query_as(AssertSqlSafe(Arc::clone(&self.step)))
-            .bind(take)
-            .bind(free);
-        let step = step.bind(draw).bind(known.epoch).bind(known.last);
+    async fn step(&mut self, batch: &Batch, known: Known) -> sqlx::Result<StepRow> {
+        let shared = bigints(
+            batch
+                .take
+                .iter()
+                .chain(&batch.free)
+                .filter(|key| key.is_shared()),
+        );
+        let sql = Arc::clone(&self.steps[usize::from(!shared.is_empty())]);
+        let step = query_as(AssertSqlSafe(sql))
+            .bind(bigints(&batch.take))
+            .bind(bigints(&batch.free));
+        let mut step = step.bind(batch.draw).bind(known.epoch).bind(known.last);
+        if !shared.is_empty() {
+            step = step.bind(shared).bind(bigints(&batch.joined));
+        }
         step.fetch_one(&mut self.conn).await
     }
 
     /// Needs none of our objects, so that releases and heartbeats go on whatever happens to those.
-    async fn unlock(&mut self, keys: &[i64]) -> Result<Vec<bool>, Fault> {
-        let sql = format!(
-            "SELECT pg_backend_pid(), {IS_READ_ONLY}, ARRAY(SELECT pg_advisory_unlock(k) FROM unnest($1) k)"
-        );
-        let unlock = query_as(AssertSqlSafe(sql))
-            .bind(keys)
-            .fetch_one(&mut self.conn);
-        match unlock.await? {
+    async fn unlock(&mut self, keys: &[Key]) -> Result<Vec<bool>, Fault> {
+        static UNLOCK: LazyLock<String> = LazyLock::new(|| {
+            format!(
+                "SELECT pg_backend_pid(), {IS_READ_ONLY}, {}",
+                FREE.replace("$6", "$1")
+            )
+        });
+
+        let shared = bigints(keys.iter().filter(|key| key.is_shared()));
+        let unlock = query_as(UNLOCK.as_str()).bind(shared).bind(bigints(keys));
+        match unlock.fetch_one(&mut self.conn).await? {
             (pid, _, _) if !self.is_at(pid) => Err(Fault::moved()),
             (_, true, _) => Err(self.shared.read_only()),
             (_, false, freed) => Ok(freed),
@@ -212,7 +263,7 @@ impl Direct {
         began: Instant,
         known: Known,
         step: sqlx::Result<StepRow>,
-        keys: [&[i64]; 2],
+        touched: impl Iterator<Item = &Key>,
     ) -> Result<Reply, Fault> {
         match step {
             Ok((pid, ..)) if !self.is_at(pid) => Err(Fault::moved()),
@@ -225,7 +276,7 @@ impl Direct {
             // A statement that fails keeps what it had locked, and may not have freed the rest.
             Err(error @ sqlx::Error::Database(_)) => {
                 let took = began.elapsed();
-                if let Err(fault) = self.unlock(&keys.concat()).await {
+                if let Err(fault) = self.unlock(&touched.copied().collect::<Vec<_>>()).await {
                     // The first error is the one that says why the connection has ended.
                     return Err(if let Fault::Unfit(_) = fault {
                         fault
@@ -248,32 +299,32 @@ impl Connection for Direct {
     }
 
     async fn batch(&mut self, batch: &Batch) -> Result<Reply, Fault> {
-        let bigints = |keys: &[Key]| keys.iter().copied().map(bigint).collect::<Vec<_>>();
-        let (take, free) = (bigints(&batch.take), bigints(&batch.free));
-        if take.is_empty() && !batch.draw {
-            return match self.unlock(&free).await?.contains(&false) {
+        if batch.take.is_empty() && !batch.draw {
+            return match self.unlock(&batch.free).await?.contains(&false) {
                 true => Err(Fault::lost_lock()),
                 false => Ok(Reply::at_once(Vec::new(), None)),
             };
         }
         let (began, known) = (Instant::now(), self.shared.counter.known());
-        let step = self.step(&take, &free, batch.draw, known).await;
-        self.conclude(began, known, step, [&take, &free]).await
+        let step = self.step(batch, known).await;
+        let locked = batch.take.iter().filter(|key| !batch.joined.contains(key));
+        self.conclude(began, known, step, locked.chain(&batch.free))
+            .await
     }
 
     async fn wait(&mut self, key: Key, limit: Duration, token: Token) -> Result<Reply, Fault> {
         let (began, known) = (Instant::now(), self.shared.counter.known());
+        let keys = format!("'{{{}}}'", bigint(key));
         let wait = format!(
-            "{} {}; EXECUTE fenced_lock_step ('{{{}}}', '{{}}', false, {}, {})",
+            "{} {}; EXECUTE fenced_lock_{} ({keys}, '{{}}', false, {}, {}, {keys}, '{{}}')",
             tag(token),
             sql::wait(key, limit, true),
-            bigint(key),
+            u8::from(key.is_shared()),
             known.epoch,
-            known.last
+            known.last,
         );
         let step = step_row(&mut self.conn, wait).await;
-        self.conclude(began, known, step, [&[bigint(key)], &[]])
-            .await
+        self.conclude(began, known, step, [&key].into_iter()).await
     }
 
     async fn query(&mut self, sql: &str) -> Result<Rows, Fault> {

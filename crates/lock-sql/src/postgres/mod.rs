@@ -9,10 +9,11 @@ mod server;
 mod setup;
 mod sql;
 
-use lock_core::{Fence, LockError, Result};
+use async_trait::async_trait;
+use lock_core::{Fence, Lease, LockError, Result, SharedLocker};
 use sqlx::{PgPool, PgTransaction, Postgres};
 
-use crate::{builder::Builder, locker::SqlLocker};
+use crate::{builder::Builder, locker::SqlLocker, mode::Mode};
 
 /// Named locks across one PostgreSQL database, version 14 or later, directly or through a pooler.
 /// Without a namespace, they and `sqlx::postgres::PgAdvisoryLock::new(name)` exclude each other.
@@ -67,6 +68,17 @@ impl PgLocker {
         name: &str,
     ) -> Result<Option<Fence>> {
         self.scopes.lock_in(tx, name, false).await
+    }
+}
+
+#[async_trait]
+impl SharedLocker for PgLocker {
+    async fn acquire_shared(&self, name: &str) -> Result<Box<dyn Lease>> {
+        self.leasing().acquire(name, Mode::Shared).await
+    }
+
+    async fn try_acquire_shared(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
+        self.leasing().try_acquire(name, Mode::Shared).await
     }
 }
 

@@ -15,7 +15,7 @@ use sqlx::{Connection as _, PgConnection};
 use super::{
     fences::{self, Known, StepInputs},
     leases::{Shared, step_row},
-    sql::{self, IS_READ_ONLY, query, spell, tag},
+    sql::{self, IS_READ_ONLY, call, query, tag},
 };
 use crate::{
     leases::{
@@ -69,9 +69,7 @@ impl Pooled {
 
     /// Says which of `keys` are free, and draws a fence if one is wanted.
     async fn look(&mut self, keys: &[Key], draw: bool, known: Known) -> Result<Answer, Fault> {
-        let tries = list(keys, |key| {
-            format!("pg_try_advisory_xact_lock({})", spell(*key))
-        });
+        let tries = list(keys, |key| call("pg_try_advisory_xact_lock", *key));
         let inputs = StepInputs {
             won: &format!("ARRAY[{tries}]::bool[]"),
             freed: "'{}'::bool[]",
@@ -98,11 +96,11 @@ impl Pooled {
     async fn take(&mut self, key: Key, tag: &str, wait: &str) -> Result<Reply, Fault> {
         let take = format!(
             "{tag} BEGIN; {} SET LOCAL idle_in_transaction_session_timeout = {}; {wait};
-             SELECT {HOLDER}, {IS_READ_ONLY}, pg_try_advisory_xact_lock({}),
+             SELECT {HOLDER}, {IS_READ_ONLY}, {},
                  (date_part('epoch', clock_timestamp() - statement_timestamp()) * 1e6)::int8",
             self.settings,
             millis(self.shared.timeout),
-            spell(key)
+            call("pg_try_advisory_xact_lock", key)
         );
         let began = Instant::now();
         let answer = match query(&mut self.conn, take).await {

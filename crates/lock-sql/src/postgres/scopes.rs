@@ -8,20 +8,19 @@ use std::{future::pending, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use lock_core::LockError;
-use sha2::{Digest, Sha256};
 use sqlx::{PgConnection, Postgres};
 
 use super::{
     fences::{self, Draw, Known, SERVER_RUN},
     leases::Shared,
-    sql::{self, CLIENT_CHECK, IS_READ_ONLY, bigint, fetch, literal, query, spell, tag},
+    sql::{self, CLIENT_CHECK, IS_READ_ONLY, bigint, call, fetch, literal, query, spell, tag},
 };
 use crate::{
     error::{failed, has_code},
     leases::{driver::Driver, fault::Fault, rules::Key},
     options::{Isolation, Options},
     rows::{Rows, Unfinished},
-    scopes::dialect::{Dialect, LockFailure, Mark, Position, Record, Resource, list},
+    scopes::dialect::{Access, Dialect, LockFailure, Position, Record, Resource, list},
     server::{
         dialect::{Attempt, LockSql, Stamp, Waited},
         isolation, millis,
@@ -37,7 +36,7 @@ pub(super) struct PgScopes {
     pooled: bool,
     isolation: Isolation,
     /// What the name of a resource is hashed after.
-    prefix: Sha256,
+    prefix: String,
     /// The settings of a scope, and their values.
     settings: Vec<(&'static str, u128)>,
 }
@@ -61,9 +60,9 @@ impl PgScopes {
             settings.push(("tcp_keepalives_interval", seconds(6)));
             settings.push(("tcp_keepalives_count", 3));
         }
-        let mut prefix = Sha256::new();
-        if !options.namespace.is_empty() {
-            prefix = prefix.chain_update(&options.namespace).chain_update([0]);
+        let mut prefix = options.namespace.clone();
+        if !prefix.is_empty() {
+            prefix.push('\0');
         }
         Self {
             shared: Arc::clone(shared),
@@ -94,7 +93,7 @@ impl PgScopes {
         } else {
             ""
         };
-        format!("pg_try_advisory{kind}_lock({})", spell(attempt.key))
+        call(&format!("pg_try_advisory{kind}_lock"), attempt.key)
     }
 
     /// Statements that draw a fence and look for the record, if the lock is held. They come after
@@ -104,9 +103,13 @@ impl PgScopes {
         // A transaction that was begun in plain SQL would keep the draw's own lock.
         let condition = format!(
             "current_setting('transaction_isolation') = 'read committed'
-             AND NOT current_setting('transaction_read_only')::bool {} AND pg_try_advisory_xact_lock({})",
-            if is_session { "AND now() = statement_timestamp()" } else { "" },
-            spell(attempt.key)
+             AND NOT current_setting('transaction_read_only')::bool {} AND {}",
+            if is_session {
+                "AND now() = statement_timestamp()"
+            } else {
+                ""
+            },
+            call("pg_try_advisory_xact_lock", attempt.key)
         );
         let objects = &self.shared.objects;
         let draw = format!(
@@ -177,25 +180,25 @@ impl PgScopes {
     }
 
     /// Raises a record unless it is locked. The row says whether it was raised, and whether it exists.
-    fn try_raise(&self, mark: Mark) -> String {
-        let (table, id) = (&self.shared.objects.resource, bytea(mark.resource));
+    fn try_raise(&self, access: Access) -> String {
+        let (table, id) = (&self.shared.objects.resource, bytea(access.resource));
         format!(
             "WITH raised AS (UPDATE {table} SET fence = greatest(fence, {})
                  WHERE id = (SELECT id FROM {table} WHERE id = {id} FOR UPDATE SKIP LOCKED) RETURNING id)
              SELECT EXISTS (SELECT FROM raised), EXISTS (SELECT FROM {table} WHERE id = {id})",
-            mark.fence
+            access.fence
         )
     }
 
-    fn upsert(&self, marks: &[Mark]) -> String {
+    fn upsert(&self, accesses: &[Access]) -> String {
         format!(
             "INSERT INTO {} AS seen VALUES {} ON CONFLICT (id) DO UPDATE
              SET fence = greatest(seen.fence, excluded.fence)",
             self.shared.objects.resource,
-            list(marks, |mark| format!(
+            list(accesses, |access| format!(
                 "({}, {})",
-                bytea(mark.resource),
-                mark.fence
+                bytea(access.resource),
+                access.fence
             ))
         )
     }
@@ -336,12 +339,11 @@ impl LockSql<Postgres> for PgScopes {
             Err(error) => return Err(error),
         };
         // An interrupt can come just after the grant.
-        let (key, is_held) = (spell(attempt.key), is_held(attempt.key));
-        query(
-            conn,
-            format!("{undo}; SELECT pg_advisory_unlock({key}) WHERE {is_held}"),
-        )
-        .await?;
+        let (unlock, is_held) = (
+            call("pg_advisory_unlock", attempt.key),
+            is_held(attempt.key),
+        );
+        query(conn, format!("{undo}; SELECT {unlock} WHERE {is_held}")).await?;
         Ok(if has_code(&error, "40P01") {
             Waited::Deadlock(error)
         } else {
@@ -389,8 +391,8 @@ impl LockSql<Postgres> for PgScopes {
         }
     }
 
-    async fn raise_aside(&self, driver: &Arc<Driver>, mark: Mark) -> Result<Record, Fault> {
-        let row = driver.query(self.try_raise(mark)).await?;
+    async fn raise_aside(&self, driver: &Arc<Driver>, access: Access) -> Result<Record, Fault> {
+        let row = driver.query(self.try_raise(access)).await?;
         Ok(match (row.is_true(0, 0), row.is_true(0, 1)) {
             (true, _) => Record::Raised,
             (false, true) => Record::Pending,
@@ -409,7 +411,7 @@ impl LockSql<Postgres> for PgScopes {
             return Ok(vec![true; keys.len()]);
         }
         let ask = |key: &Key| match free {
-            true => format!("SELECT pg_advisory_unlock({});", spell(*key)),
+            true => format!("SELECT {};", call("pg_advisory_unlock", *key)),
             false => format!("SELECT {};", is_held(*key)),
         };
         let rows = query(conn, keys.iter().map(ask).collect::<String>()).await?;
@@ -425,16 +427,14 @@ impl LockSql<Postgres> for PgScopes {
         // Only an unlock tells cheaply whether a lock is held, so a lock of the transaction covers
         // it until the commit. A session's is taken again in the same expression.
         let unlock = |key: &Key, then: String| {
-            let k = spell(*key);
-            let unlock = format!(
-                "CASE WHEN NOT pg_try_advisory_xact_lock({k}) THEN false
-                      WHEN pg_advisory_unlock({k}) THEN {then} END"
-            );
+            let [cover, free] = ["pg_try_advisory_xact_lock", "pg_advisory_unlock"]
+                .map(|function| call(function, *key));
+            let unlock = format!("CASE WHEN NOT {cover} THEN false WHEN {free} THEN {then} END");
             check(*key, if self.pooled { is_held(*key) } else { unlock })
         };
         let outer = outer
             .iter()
-            .map(|key| unlock(key, format!("pg_try_advisory_lock({})", spell(*key))));
+            .map(|key| unlock(key, call("pg_try_advisory_lock", *key)));
         let own = own.iter().map(|key| unlock(key, "true".to_owned()));
         match outer.chain(own).collect::<String>() {
             // In an aborted transaction every statement fails but the commit.
@@ -470,29 +470,29 @@ impl Dialect<Postgres> for PgScopes {
     }
 
     fn resource(&self, name: &str) -> Resource {
-        Resource(self.prefix.clone().chain_update(name).finalize().into())
+        Resource::of(&[self.prefix.as_bytes(), name.as_bytes()])
     }
 
-    fn commit_marks(&self, marks: &[Mark]) -> String {
-        // The commit of whatever relies on a mark flushes that too.
+    fn commit_accesses(&self, accesses: &[Access]) -> String {
+        // The commit of whatever relies on an access flushes that too.
         format!(
             "SET LOCAL TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = off; {}
              {} WHERE seen.fence < excluded.fence",
             self.set("LOCAL"),
-            self.upsert(marks)
+            self.upsert(accesses)
         )
     }
 
-    fn lock_marks(&self, marks: &[Mark]) -> String {
-        let ids = list(marks, |mark| bytea(mark.resource));
+    fn lock_records(&self, accesses: &[Access]) -> String {
+        let ids = list(accesses, |access| bytea(access.resource));
         format!(
             "SELECT fence FROM {} WHERE id IN ({ids}) ORDER BY id FOR UPDATE",
             self.shared.objects.resource
         )
     }
 
-    async fn check(&self, conn: &mut PgConnection, mark: Mark, _: bool) -> sqlx::Result<i64> {
-        query(conn, format!("{} RETURNING fence", self.upsert(&[mark])))
+    async fn check(&self, conn: &mut PgConnection, access: Access, _: bool) -> sqlx::Result<i64> {
+        query(conn, format!("{} RETURNING fence", self.upsert(&[access])))
             .await?
             .int(0, 0)
     }
@@ -500,18 +500,25 @@ impl Dialect<Postgres> for PgScopes {
     async fn raise(
         &self,
         conn: &mut PgConnection,
-        mark: Mark,
+        access: Access,
         waits: bool,
     ) -> sqlx::Result<Record> {
         let raised = match waits {
-            true => self.check(conn, mark, true).await.map(|_| true)?,
-            false => query(conn, self.try_raise(mark)).await?.is_true(0, 0),
+            true => self.check(conn, access, true).await.map(|_| true)?,
+            false => query(conn, self.try_raise(access)).await?.is_true(0, 0),
         };
         Ok(if raised {
             Record::Raised
         } else {
             Record::Pending
         })
+    }
+
+    fn make_durable(&self) -> Option<String> {
+        Some(format!(
+            "SET LOCAL synchronous_commit = '{}'",
+            self.shared.defaults.durability
+        ))
     }
 
     fn savepoints_free_records(&self) -> bool {

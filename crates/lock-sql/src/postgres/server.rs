@@ -29,6 +29,7 @@ use crate::{
         fault::Fault,
         rules::Key,
     },
+    mode::Mode,
     options::Options,
     server::{Inspected, dialect::LockSql},
     sync::lock,
@@ -120,23 +121,19 @@ impl Server for Pg {
         Events("postgres")
     }
 
-    fn key(&self, name: &str) -> Key {
-        if !self.options.namespace.is_empty() {
-            let hash = Sha256::new()
+    fn key(&self, name: &str, mode: Mode) -> Key {
+        let mut hash = [0; 32];
+        if self.options.namespace.is_empty() {
+            // A lock made from a string always has a `bigint` key.
+            let bigint = PgAdvisoryLock::new(name).key().as_bigint();
+            hash[..8].copy_from_slice(&bigint.unwrap_or_default().to_le_bytes());
+        } else {
+            let prefix = Sha256::new()
                 .chain_update(&self.options.namespace)
                 .chain_update([0]);
-            let mut key: [u8; 32] = hash.chain_update(name).finalize().into();
-            key[8..].fill(0);
-            return Key(key);
+            hash[..8].copy_from_slice(&prefix.chain_update(name).finalize()[..8]);
         }
-        // A lock made from a string always has a `bigint` key.
-        let bigint = PgAdvisoryLock::new(name)
-            .key()
-            .as_bigint()
-            .unwrap_or_default();
-        let mut key = [0; 32];
-        key[..8].copy_from_slice(&bigint.to_le_bytes());
-        Key(key)
+        Key { hash, mode }
     }
 
     async fn open(&self, primary: bool) -> Result<Box<dyn Connection>, Fault> {

@@ -38,13 +38,19 @@ pub(super) fn query(
 }
 
 pub(super) fn bigint(key: Key) -> i64 {
-    let [a, b, c, d, e, f, g, h, ..] = key.0;
+    let [a, b, c, d, e, f, g, h, ..] = key.hash;
     i64::from_le_bytes([a, b, c, d, e, f, g, h])
 }
 
 /// Quoted, or the lowest key would be read as a `numeric`.
 pub(super) fn spell(key: Key) -> String {
     format!("'{}'::int8", bigint(key))
+}
+
+/// A call of an advisory lock function, such as `pg_advisory_unlock`, on `key` in its mode.
+pub(super) fn call(function: &str, key: Key) -> String {
+    let mode = if key.is_shared() { "_shared" } else { "" };
+    format!("{function}{mode}({})", spell(key))
 }
 
 pub(super) fn identifier(name: &str) -> String {
@@ -64,11 +70,11 @@ pub(super) fn tag(token: Token) -> String {
 /// Waits for `key`, as a lock of the transaction, so that a rollback settles a timeout or a cancel
 /// that races the grant. Those are errors, unless it is `quiet`: then a try must tell the outcome.
 pub(super) fn wait(key: Key, limit: Duration, quiet: bool) -> String {
-    let (key, limit) = (spell(key), millis(limit));
+    let (lock, limit) = (call("pg_advisory_xact_lock", key), millis(limit));
     let wait = match quiet {
-        false => format!("SELECT WHERE pg_advisory_xact_lock({key}) IS NULL"),
+        false => format!("SELECT WHERE {lock} IS NULL"),
         true => format!(
-            "DO $$ BEGIN PERFORM pg_advisory_xact_lock({key});
+            "DO $$ BEGIN PERFORM {lock};
              EXCEPTION WHEN lock_not_available OR query_canceled THEN NULL; END $$"
         ),
     };

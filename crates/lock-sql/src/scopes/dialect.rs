@@ -5,11 +5,12 @@ use std::{fmt, time::Duration};
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use lock_core::{Fence, LockError, Loss, Result, backend::Events};
+use sha2::{Digest, Sha256};
 use sqlx::Database;
 use tokio::time::Instant;
 
 use super::borrowed::Borrowed;
-use crate::{error::Error, rows::Rows};
+use crate::{error::Error, mode::Mode, rows::Rows};
 
 /// How often a bounded wait looks again at a fence record that is locked.
 pub(crate) const RECORD_POLL: Duration = Duration::from_millis(10);
@@ -80,19 +81,21 @@ pub(crate) trait Dialect<DB: Database>: Send + Sync {
     /// The clause that locks rows, where there is one.
     fn row_lock(&self, shared: bool) -> Option<&'static str>;
 
-    fn resource(&self, name: &str) -> Resource;
+    fn resource(&self, name: &str) -> Resource {
+        Resource::of(&[name.as_bytes()])
+    }
 
     /// Outside a transaction: raises or creates the records, in the order given, and commits.
-    fn commit_marks(&self, marks: &[Mark]) -> String;
+    fn commit_accesses(&self, accesses: &[Access]) -> String;
 
-    /// Locks the records of `marks`, which exist, and gives their fences in order of resource.
-    fn lock_marks(&self, marks: &[Mark]) -> String;
+    /// Locks the records of `accesses`, which exist, and gives their fences in order of resource.
+    fn lock_records(&self, accesses: &[Access]) -> String;
 
     /// Locks and raises a record, which it creates if need be, and gives the result.
     async fn check(
         &self,
         conn: &mut DB::Connection,
-        mark: Mark,
+        access: Access,
         is_ours: bool,
     ) -> sqlx::Result<i64>;
 
@@ -100,9 +103,14 @@ pub(crate) trait Dialect<DB: Database>: Send + Sync {
     async fn raise(
         &self,
         conn: &mut DB::Connection,
-        mark: Mark,
+        access: Access,
         waits: bool,
     ) -> sqlx::Result<Record>;
+
+    /// What makes the open transaction's commit durable, where a setting can say otherwise.
+    fn make_durable(&self) -> Option<String> {
+        None
+    }
 
     /// Whether a rollback to a savepoint lets others at the records that were raised since.
     fn savepoints_free_records(&self) -> bool;
@@ -113,11 +121,11 @@ pub(crate) trait Dialect<DB: Database>: Send + Sync {
 
 /// The id of a fence record: a SHA-256. It displays in hex.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Resource(pub(crate) [u8; 32]);
+pub(crate) struct Resource([u8; 32]);
 
 /// A fence for a resource.
 #[derive(Clone, Copy)]
-pub(crate) struct Mark {
+pub(crate) struct Access {
     pub(crate) resource: Resource,
     pub(crate) fence: Fence,
 }
@@ -133,6 +141,7 @@ pub(crate) enum Record {
 
 pub(crate) struct LockRequest<'a> {
     pub(crate) name: &'a str,
+    pub(crate) mode: Mode,
     pub(crate) position: Position,
     /// `None` for one try.
     pub(crate) deadline: Option<Instant>,
@@ -174,6 +183,13 @@ impl LockRequest<'_> {
     pub(crate) fn time_left(&self, now: Instant) -> Duration {
         self.deadline
             .map_or(Duration::ZERO, |deadline| deadline - now)
+    }
+}
+
+impl Resource {
+    pub(crate) fn of(parts: &[&[u8]]) -> Self {
+        let hash = parts.iter().fold(Sha256::new(), Sha256::chain_update);
+        Self(hash.finalize().into())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lock_core::{Fence, Lease, LockError, Result, backend::FOREVER};
+use lock_core::{Fence, Lease, LockError, Mark, Result, backend::FOREVER};
 use sqlx::{Database, Pool};
 use tokio::runtime::Handle;
 
@@ -12,6 +12,7 @@ use super::{
     dialect::Enter,
     fences,
     level::Level,
+    marks,
     pool_share::PoolShare,
     scope::{Context, Scope, State},
 };
@@ -19,6 +20,7 @@ use crate::{clock::Clock, error::failed, room::Room};
 
 pub(crate) struct Scopes<DB: Database> {
     context: Arc<Context<DB>>,
+    namespace: String,
     enter: Enter<DB>,
 }
 
@@ -27,11 +29,16 @@ impl<DB: Database> Scopes<DB> {
         pool: Pool<DB>,
         room: &Arc<Room>,
         clock: Clock,
+        namespace: String,
         enter: Enter<DB>,
     ) -> Arc<Self> {
         let share = PoolShare::of(&pool, room);
         let context = Arc::new(Context { pool, share, clock });
-        Arc::new(Self { context, enter })
+        Arc::new(Self {
+            context,
+            namespace,
+            enter,
+        })
     }
 
     pub(crate) fn pool(&self) -> &Pool<DB> {
@@ -61,6 +68,19 @@ impl<DB: Database> Scopes<DB> {
         let work = async |level: Level<'_, DB>| work(&mut Session(level)).await;
         self.run(async |mut outside| outside.session(work).await)
             .await
+    }
+
+    pub(crate) async fn raise_mark(
+        &self,
+        lease: &dyn Lease,
+        mark: Option<Mark>,
+    ) -> Result<Option<Mark>> {
+        let raise =
+            async |level: Level<'_, DB>| marks::raise(level, &self.namespace, lease, mark).await;
+        let raised = self
+            .run(async |mut outside| outside.transaction(&[], raise).await)
+            .await;
+        raised.map_err(|error| marks::failure(error, lease.name()))
     }
 
     pub(crate) async fn check_fence_in(
@@ -102,6 +122,7 @@ impl<DB: Database> Scopes<DB> {
         let (mut locks, clock) = ((self.enter)()?, &self.context.clock);
         let request = LockRequest {
             name,
+            mode: crate::mode::Mode::Exclusive,
             position: Position::Callers,
             deadline: waits.then(|| clock.now() + FOREVER),
         };

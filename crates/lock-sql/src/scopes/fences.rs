@@ -5,7 +5,7 @@ use lock_core::{Fence, Lease, LockError, Result, backend::check_name};
 use sqlx::Database;
 
 use super::{
-    dialect::{Dialect, Mark},
+    dialect::{Access, Dialect},
     level::Level,
     scope::{Raised, Scope},
 };
@@ -17,27 +17,27 @@ const LARGEST_CHECK: usize = 500;
 /// The leases of a fenced transaction, in the order in which every such transaction locks records.
 pub(super) struct Fencing<'a> {
     leases: Vec<&'a dyn Lease>,
-    marks: Vec<Mark>,
+    accesses: Vec<Access>,
 }
 
 impl<'a> Fencing<'a> {
     pub(super) fn new<DB: Database>(leases: &[&'a dyn Lease], dialect: &dyn Dialect<DB>) -> Self {
-        let mark = |lease: &&'a dyn Lease| {
+        let access = |lease: &&'a dyn Lease| {
             let (resource, fence) = (dialect.resource(lease.name()), lease.fence());
-            (Mark { resource, fence }, *lease)
+            (Access { resource, fence }, *lease)
         };
-        let mut pairs: Vec<_> = leases.iter().map(mark).collect();
-        pairs.sort_unstable_by_key(|(mark, _)| mark.resource);
-        let (marks, leases) = pairs.into_iter().unzip();
-        Self { leases, marks }
+        let mut pairs: Vec<_> = leases.iter().map(access).collect();
+        pairs.sort_unstable_by_key(|(access, _)| access.resource);
+        let (accesses, leases) = pairs.into_iter().unzip();
+        Self { leases, accesses }
     }
 
     /// Before the transaction begins, so that scopes see the records, a rollback cannot undo them,
     /// and its snapshot is taken after every earlier holder's transaction has ended.
     pub(super) async fn record<DB: Database>(&self, scope: &mut Scope<DB>) -> sqlx::Result<()> {
-        for marks in self.marks.chunks(LARGEST_CHECK) {
+        for accesses in self.accesses.chunks(LARGEST_CHECK) {
             scope
-                .query(scope.locks.dialect().commit_marks(marks))
+                .query(scope.locks.dialect().commit_accesses(accesses))
                 .await?;
         }
         Ok(())
@@ -45,10 +45,12 @@ impl<'a> Fencing<'a> {
 
     /// As the transaction's first step.
     pub(super) async fn check<DB: Database>(&self, scope: &mut Scope<DB>) -> Result<()> {
-        let chunks = self.marks.chunks(LARGEST_CHECK);
-        for (marks, leases) in chunks.zip(self.leases.chunks(LARGEST_CHECK)) {
+        let chunks = self.accesses.chunks(LARGEST_CHECK);
+        for (accesses, leases) in chunks.zip(self.leases.chunks(LARGEST_CHECK)) {
             scope.is_fresh = false;
-            let rows = scope.query(scope.locks.dialect().lock_marks(marks)).await;
+            let rows = scope
+                .query(scope.locks.dialect().lock_records(accesses))
+                .await;
             let rows = rows.map_err(failed("check_fence", None))?;
             for (row, lease) in leases.iter().enumerate() {
                 admit(lease.name(), lease.fence(), rows.int(row, 0))?;
@@ -78,18 +80,18 @@ impl<DB: Database> Level<'_, DB> {
 }
 
 impl<DB: Database> Scope<DB> {
-    /// The marks that a rollback to `depth` has undone. They count as raised at that depth again.
-    pub(super) fn undone_marks(&mut self, depth: usize) -> Vec<Mark> {
-        let mut marks = Vec::new();
+    /// The accesses that a rollback to `depth` has undone. They count as raised at that depth again.
+    pub(super) fn undone_accesses(&mut self, depth: usize) -> Vec<Access> {
+        let mut accesses = Vec::new();
         for held in &mut self.held {
             if matches!(held.record, Raised::At(at) if at > depth) {
                 held.record = Raised::At(depth);
                 let (resource, fence) = (self.locks.dialect().resource(&held.name), held.fence);
-                marks.push(Mark { resource, fence });
+                accesses.push(Access { resource, fence });
             }
         }
-        marks.sort_unstable_by_key(|mark| mark.resource);
-        marks
+        accesses.sort_unstable_by_key(|access| access.resource);
+        accesses
     }
 }
 
@@ -102,11 +104,13 @@ pub(super) async fn check<DB: Database>(
 ) -> Result<()> {
     check_name(name)?;
     let resource = dialect.resource(name);
-    let highest = dialect.check(conn, Mark { resource, fence }, is_ours).await;
+    let highest = dialect
+        .check(conn, Access { resource, fence }, is_ours)
+        .await;
     admit(name, fence, highest)
 }
 
-fn admit(resource: &str, fence: Fence, highest: sqlx::Result<i64>) -> Result<()> {
+pub(super) fn admit(resource: &str, fence: Fence, highest: sqlx::Result<i64>) -> Result<()> {
     let highest = highest.and_then(|highest| Fence::try_from(highest).map_err(sqlx::Error::decode));
     match highest.map_err(failed("check_fence", resource))? {
         highest if highest > fence => Err(LockError::StaleFence {

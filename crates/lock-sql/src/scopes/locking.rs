@@ -9,15 +9,15 @@ use lock_core::{
 use sqlx::Database;
 
 use super::{
-    dialect::{LockFailure, LockRequest, Locks, Mark, Outcome, Position, RECORD_POLL, Record},
+    dialect::{Access, LockFailure, LockRequest, Locks, Outcome, Position, RECORD_POLL, Record},
     level::{Kind, Level},
     pool_share::MakeWay,
     scope::{Held, Raised, Scope, State},
 };
-use crate::{clock::Clock, error::failed};
+use crate::{clock::Clock, error::failed, mode::Mode};
 
 impl<DB: Database> Level<'_, DB> {
-    pub(super) async fn lock(&mut self, name: &str, wait: Duration) -> Result<Fence> {
+    pub(super) async fn lock(&mut self, name: &str, mode: Mode, wait: Duration) -> Result<Fence> {
         check_name(name)?;
         if self.held(name).is_some() {
             return Err(LockError::Deadlock {
@@ -25,16 +25,16 @@ impl<DB: Database> Level<'_, DB> {
                 source: Cause::from("this connection already holds it").permanent(),
             });
         }
-        let fence = self.take(name, wait).await?;
+        let fence = self.take(name, mode, wait).await?;
         fence.ok_or_else(|| LockError::timed_out(name, wait))
     }
 
-    pub(super) async fn try_lock(&mut self, name: &str) -> Result<Option<Fence>> {
+    pub(super) async fn try_lock(&mut self, name: &str, mode: Mode) -> Result<Option<Fence>> {
         check_name(name)?;
         if self.held(name).is_some() {
             return Ok(None);
         }
-        self.take(name, Duration::ZERO).await
+        self.take(name, mode, Duration::ZERO).await
     }
 
     pub(super) async fn unlock(&mut self, name: &str) -> Result<()> {
@@ -58,11 +58,12 @@ impl<DB: Database> Level<'_, DB> {
         held.find(|held| held.name == name)
     }
 
-    async fn take(&mut self, name: &str, wait: Duration) -> Result<Option<Fence>> {
+    async fn take(&mut self, name: &str, mode: Mode, wait: Duration) -> Result<Option<Fence>> {
         self.enter("lock")?;
         let now = self.scope.context.clock.now();
         let request = LockRequest {
             name,
+            mode,
             deadline: (!wait.is_zero()).then(|| now + wait.min(FOREVER)),
             position: match self.kind {
                 Kind::Session => Position::Session,
@@ -176,7 +177,7 @@ pub(super) async fn settle<DB: Database>(
         let (dialect, left) = (locks.dialect(), request.time_left(clock.now()));
         let resource = dialect.resource(request.name);
         // Only in the server's own wait can it see a deadlock.
-        let raised = dialect.raise(conn, Mark { resource, fence }, left > FOREVER / 2);
+        let raised = dialect.raise(conn, Access { resource, fence }, left > FOREVER / 2);
         let raised = raised.await.map_err(failed("lock", request.name));
         record = raised.map_err(LockFailure::Broken)?;
         if record == Record::Pending && left.is_zero() {

@@ -16,6 +16,7 @@ mod entry;
 mod fences;
 mod level;
 mod locking;
+mod marks;
 mod nesting;
 mod pool_share;
 mod row_lock;

@@ -89,7 +89,7 @@ impl<DB: Database> Level<'_, DB> {
         let error = match outcome {
             Ok(value) => match self.scope.query(format!("RELEASE {savepoint}")).await {
                 Ok(_) => {
-                    self.scope.undone_marks(depth);
+                    self.scope.undone_accesses(depth);
                     return self.conclude(Ok(value), Ok(()));
                 }
                 Err(error) => error.into(),
@@ -158,9 +158,9 @@ impl<DB: Database> Scope<DB> {
         {
             return Err(LockError::backend_failed("rollback", None, LEFT_OPEN));
         }
-        let marks = self.undone_marks(0);
-        if !marks.is_empty() {
-            let raise = self.locks.dialect().commit_marks(&marks);
+        let accesses = self.undone_accesses(0);
+        if !accesses.is_empty() {
+            let raise = self.locks.dialect().commit_accesses(&accesses);
             self.query(raise).await.map_err(failed("rollback", None))?;
         }
         match self.free(first_own).await {
@@ -195,8 +195,8 @@ impl<DB: Database> Scope<DB> {
             self.veto
                 .get_or_insert(LockError::backend_failed("commit", &*held.name, cause));
         }
-        for mark in self.undone_marks(depth) {
-            let raised = self.locks.dialect().raise(&mut self.conn, mark, false);
+        for access in self.undone_accesses(depth) {
+            let raised = self.locks.dialect().raise(&mut self.conn, access, false);
             raised.await.map_err(failed("rollback", None))?;
         }
         Ok(())

@@ -8,6 +8,7 @@ use lock_core::{Fence, LockError, Result};
 use sqlx::Database;
 
 use super::{Transaction, level::Level};
+use crate::mode::Mode;
 
 /// One connection, inside [`with_session`](crate::SqlLocker::with_session). Run queries on
 /// `&mut **session`; each commits by itself.
@@ -46,7 +47,7 @@ impl<DB: Database> Session<'_, DB> {
     ///
     /// As [`Transaction::lock`].
     pub async fn lock(&mut self, name: &str) -> Result<Fence> {
-        self.0.lock(name, Duration::MAX).await
+        self.0.lock(name, Mode::Exclusive, Duration::MAX).await
     }
 
     /// Waits at most `wait` for `name`. Zero means one try.
@@ -55,7 +56,7 @@ impl<DB: Database> Session<'_, DB> {
     ///
     /// As [`Transaction::lock_timeout`].
     pub async fn lock_timeout(&mut self, name: &str, wait: Duration) -> Result<Fence> {
-        self.0.lock(name, wait).await
+        self.0.lock(name, Mode::Exclusive, wait).await
     }
 
     /// Takes `name` if nobody holds it, this connection included.
@@ -64,7 +65,26 @@ impl<DB: Database> Session<'_, DB> {
     ///
     /// As [`Transaction::try_lock`].
     pub async fn try_lock(&mut self, name: &str) -> Result<Option<Fence>> {
-        self.0.try_lock(name).await
+        self.0.try_lock(name, Mode::Exclusive).await
+    }
+
+    /// As [`lock`](Self::lock), for a lock that other readers can have at the same time.
+    ///
+    /// # Errors
+    ///
+    /// As [`lock`](Self::lock). [`LockError::Unsupported`] on MySQL, which has no such lock.
+    pub async fn lock_shared(&mut self, name: &str) -> Result<Fence> {
+        self.0.lock(name, Mode::Shared, Duration::MAX).await
+    }
+
+    /// Takes a shared lock on `name` unless a writer holds it or waits for it, or this connection
+    /// holds it.
+    ///
+    /// # Errors
+    ///
+    /// As [`lock_shared`](Self::lock_shared), but never a deadlock.
+    pub async fn try_lock_shared(&mut self, name: &str) -> Result<Option<Fence>> {
+        self.0.try_lock(name, Mode::Shared).await
     }
 
     /// Frees `name` if this session took it, and otherwise does nothing. So it can be repeated,

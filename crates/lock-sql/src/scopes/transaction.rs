@@ -8,6 +8,7 @@ use lock_core::{Fence, LockError, Result};
 use sqlx::{AssertSqlSafe, Database, SqlSafeStr, SqlStr};
 
 use super::{RowLock, level::Level};
+use crate::mode::Mode;
 
 /// A transaction, inside [`with_transaction`](crate::SqlLocker::with_transaction). Run queries on
 /// `&mut **tx`.
@@ -44,7 +45,7 @@ impl<DB: Database> Transaction<'_, DB> {
     /// The transaction stays usable after those. [`LockError::BackendFailed`] if the database
     /// cannot answer.
     pub async fn lock(&mut self, name: &str) -> Result<Fence> {
-        self.0.lock(name, Duration::MAX).await
+        self.0.lock(name, Mode::Exclusive, Duration::MAX).await
     }
 
     /// Waits at most `wait` for `name`. Zero means one try.
@@ -53,7 +54,7 @@ impl<DB: Database> Transaction<'_, DB> {
     ///
     /// [`LockError::TimedOut`], which leaves the transaction usable, or as [`lock`](Self::lock).
     pub async fn lock_timeout(&mut self, name: &str, wait: Duration) -> Result<Fence> {
-        self.0.lock(name, wait).await
+        self.0.lock(name, Mode::Exclusive, wait).await
     }
 
     /// Takes `name` if nobody holds it, this connection included.
@@ -62,7 +63,26 @@ impl<DB: Database> Transaction<'_, DB> {
     ///
     /// As [`lock`](Self::lock), but never a deadlock.
     pub async fn try_lock(&mut self, name: &str) -> Result<Option<Fence>> {
-        self.0.try_lock(name).await
+        self.0.try_lock(name, Mode::Exclusive).await
+    }
+
+    /// As [`lock`](Self::lock), for a lock that other readers can have at the same time.
+    ///
+    /// # Errors
+    ///
+    /// As [`lock`](Self::lock). [`LockError::Unsupported`] on MySQL, which has no such lock.
+    pub async fn lock_shared(&mut self, name: &str) -> Result<Fence> {
+        self.0.lock(name, Mode::Shared, Duration::MAX).await
+    }
+
+    /// Takes a shared lock on `name` unless a writer holds it or waits for it, or this connection
+    /// holds it.
+    ///
+    /// # Errors
+    ///
+    /// As [`lock_shared`](Self::lock_shared), but never a deadlock.
+    pub async fn try_lock_shared(&mut self, name: &str) -> Result<Option<Fence>> {
+        self.0.try_lock(name, Mode::Shared).await
     }
 
     /// Records `fence`, which may be any backend's, as the highest that `resource` has seen. The

@@ -9,7 +9,7 @@ use sqlx::Database;
 
 use crate::{
     leases::{driver::Driver, fault::Fault, rules::Key},
-    scopes::dialect::{Dialect, LockFailure, LockRequest, Mark, Position, Record},
+    scopes::dialect::{Access, Dialect, LockFailure, LockRequest, Position, Record},
     token::Token,
 };
 
@@ -56,7 +56,7 @@ pub(crate) trait LockSql<DB: Database>: Dialect<DB> {
     ) -> Result<Option<bool>, Fault>;
 
     /// Raises a record on the locker's own connection, where no rollback of the scope undoes it.
-    async fn raise_aside(&self, driver: &Arc<Driver>, mark: Mark) -> Result<Record, Fault>;
+    async fn raise_aside(&self, driver: &Arc<Driver>, access: Access) -> Result<Record, Fault>;
 
     /// Frees the keys, or only looks at them unless it is to `free`. Says whether each was held.
     async fn held(

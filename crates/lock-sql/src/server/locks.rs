@@ -22,12 +22,14 @@ use crate::{
         fault::Fault,
         rules::Key,
     },
+    mode::Mode,
     options::PATIENCE,
     room::Slot,
     scopes::{
         Borrowed,
         dialect::{
-            Dialect, LockFailure, LockRequest, Locks, Mark, Outcome, Position, RECORD_POLL, Record,
+            Access, Dialect, LockFailure, LockRequest, Locks, Outcome, Position, RECORD_POLL,
+            Record,
         },
     },
     token::Token,
@@ -105,7 +107,8 @@ impl<DB: Database> ServerLocks<DB> {
         };
         let record = match is_recorded {
             Some(false) => Record::Absent,
-            Some(true) if stamp.is_pooled => Record::Pending,
+            // Readers must not wait for each other at the record.
+            Some(true) if stamp.is_pooled && request.mode == Mode::Exclusive => Record::Pending,
             _ => self.raise_aside(request, fence).await.map_err(refused)?,
         };
         Ok(Some((fence, record)))
@@ -123,7 +126,7 @@ impl<DB: Database> ServerLocks<DB> {
         loop {
             let record = self
                 .sql
-                .raise_aside(&self.driver, Mark { resource, fence })
+                .raise_aside(&self.driver, Access { resource, fence })
                 .await?;
             if record != Record::Pending || clock.now() >= until {
                 return Ok(record);
@@ -162,7 +165,10 @@ impl<DB: Database> ServerLocks<DB> {
 
     fn key(&self, name: &str) -> Key {
         let held = self.held.get(name);
-        held.map_or_else(|| self.driver.server.key(name), |held| held.key)
+        held.map_or_else(
+            || self.driver.server.key(name, Mode::Exclusive),
+            |held| held.key,
+        )
     }
 }
 
@@ -209,7 +215,7 @@ impl<DB: Database> Locks<DB> for ServerLocks<DB> {
         let (name, waited) = (request.name, Stopwatch::start());
         let attempt = Attempt {
             request,
-            key: self.key(name),
+            key: self.driver.server.key(name, request.mode),
             token: self.token,
             can_restart: self
                 .sql

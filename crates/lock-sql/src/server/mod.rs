@@ -85,7 +85,7 @@ pub(crate) async fn start<DB: Database, S: Inspected<DB>>(
 
     let (room, clock) = (Arc::clone(&driver.room), driver.clock.clone());
     let enter = move || ServerLocks::enter(&driver, server.scope_sql(), S::LONGEST_WAIT);
-    let scopes = Scopes::new(pool, &room, clock, Box::new(enter));
+    let scopes = Scopes::new(pool, &room, clock, options.namespace, Box::new(enter));
     Ok(SqlLocker { leasing, scopes })
 }
 

@@ -8,7 +8,7 @@ use std::{
 use async_trait::async_trait;
 use futures_util::FutureExt;
 use lock_core::{
-    Cause, Deadliner, Fence, Lease, LockError, Locker, Loss, Result, backend::check_name,
+    Cause, Deadliner, Fence, Lease, LockError, Loss, Result, SharedLocker, backend::check_name,
 };
 use lock_local::NameQueue;
 use sqlx::{Executor, SqlitePool};
@@ -18,6 +18,7 @@ use super::location::Location;
 use crate::{
     error::{self, failed},
     leasing::Leasing,
+    mode::Mode,
     room::{Room, Slot},
     sync::lock,
 };
@@ -29,7 +30,7 @@ struct Shared {
     pool: SqlitePool,
     /// A locker that connects later must find the in-process locks that are held.
     location: Arc<Location>,
-    locker: Box<dyn Locker>,
+    locker: Box<dyn SharedLocker>,
     /// Keeps the callers for one name in order, until each has its grant.
     queue: NameQueue,
     room: Arc<Room>,
@@ -54,7 +55,7 @@ impl SqliteLeases {
     pub(super) fn new(
         pool: SqlitePool,
         location: Arc<Location>,
-        locker: Box<dyn Locker>,
+        locker: Box<dyn SharedLocker>,
         room: Arc<Room>,
     ) -> Self {
         Self(Arc::new(Shared {
@@ -87,7 +88,7 @@ impl SqliteLeases {
     }
 
     /// A lock that no close ends, since it is a scope's.
-    pub(super) async fn wait(&self, name: &str) -> Result<(Box<dyn Lease>, Slot)> {
+    pub(super) async fn wait(&self, name: &str, mode: Mode) -> Result<(Box<dyn Lease>, Slot)> {
         let Shared {
             queue,
             room,
@@ -97,14 +98,17 @@ impl SqliteLeases {
         } = &*self.0;
         let began = Instant::now();
         let wait = async {
-            let _turn = queue.enter(name, || ()).await?;
+            let _turn = mode.enter(queue, name, || ()).await?;
             let slot = room.take(name, began).await?;
-            if let Some(lease) = locker.try_acquire(name).await? {
+            if let Some(lease) = self.try_inner(name, mode).await? {
                 return Ok((lease, slot));
             }
             // A waiter takes no room. Once granted, it keeps the lock until there is some.
             drop(slot);
-            let lease = locker.acquire(name).await?;
+            let lease = match mode {
+                Mode::Exclusive => locker.acquire(name).await?,
+                Mode::Shared => locker.acquire_shared(name).await?,
+            };
             Ok((lease, room.take(name, began).await?))
         };
         tokio::select! {
@@ -115,19 +119,25 @@ impl SqliteLeases {
     }
 
     /// As [`wait`](Self::wait), if the name is free.
-    pub(super) async fn try_once(&self, name: &str) -> Result<Option<(Box<dyn Lease>, Slot)>> {
+    pub(super) async fn try_once(
+        &self,
+        name: &str,
+        mode: Mode,
+    ) -> Result<Option<(Box<dyn Lease>, Slot)>> {
         check_name(name)?;
         self.check_open("acquire", Some(name))?;
         let slot = self.0.room.try_take(name)?;
-        let Some(_turn) = self.0.queue.try_enter(name)? else {
+        let Some(_turn) = mode.try_enter(&self.0.queue, name)? else {
             return Ok(None);
         };
-        Ok(self
-            .0
-            .locker
-            .try_acquire(name)
-            .await?
-            .map(|lease| (lease, slot)))
+        Ok(self.try_inner(name, mode).await?.map(|lease| (lease, slot)))
+    }
+
+    async fn try_inner(&self, name: &str, mode: Mode) -> Result<Option<Box<dyn Lease>>> {
+        match mode {
+            Mode::Exclusive => self.0.locker.try_acquire(name).await,
+            Mode::Shared => self.0.locker.try_acquire_shared(name).await,
+        }
     }
 
     fn register(&self, (lease, slot): (Box<dyn Lease>, Slot)) -> Result<Box<dyn Lease>> {
@@ -162,19 +172,16 @@ impl SqliteLeases {
 }
 
 #[async_trait]
-impl Locker for SqliteLeases {
-    async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>> {
-        self.register(self.wait(name).await?)
+impl Leasing for SqliteLeases {
+    async fn acquire(&self, name: &str, mode: Mode) -> Result<Box<dyn Lease>> {
+        self.register(self.wait(name, mode).await?)
     }
 
-    async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
-        let granted = self.try_once(name).await?;
+    async fn try_acquire(&self, name: &str, mode: Mode) -> Result<Option<Box<dyn Lease>>> {
+        let granted = self.try_once(name, mode).await?;
         granted.map(|granted| self.register(granted)).transpose()
     }
-}
 
-#[async_trait]
-impl Leasing for SqliteLeases {
     async fn ping(&self) -> Result<()> {
         self.check_open("ping", None)?;
         let answer = self.0.pool.execute("SELECT 1 FROM fenced_lock_state").await;

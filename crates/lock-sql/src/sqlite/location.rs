@@ -1,23 +1,23 @@
 //! Where the locks of one SQLite database are, and what a process's lockers on it share.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     io,
     path::PathBuf,
     sync::{Arc, Mutex, Weak},
 };
 
-use lock_core::{LockError, Locker, Result};
+use lock_core::{LockError, Result, SharedLocker};
 use lock_file::FileLocker;
 use lock_local::LocalLocker;
 
+use super::deadlocks::Waits;
 use crate::sync::lock;
 
 pub(super) struct Location {
     /// Unused where there are lock files.
     in_process: LocalLocker,
-    /// For each name held by a scope that is waiting, the name that it waits for.
-    blocked: Mutex<HashMap<String, Arc<str>>>,
+    pub(super) waits: Waits,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -32,14 +32,14 @@ static LOCATIONS: Mutex<BTreeMap<Address, Weak<Location>>> = Mutex::new(BTreeMap
 
 impl Location {
     /// The location and the locks of a database that has no file.
-    pub(super) fn in_memory(id: i64) -> (Arc<Self>, Box<dyn Locker>) {
+    pub(super) fn in_memory(id: i64) -> (Arc<Self>, Box<dyn SharedLocker>) {
         Self::in_process(Address::Memory(id))
     }
 
     pub(super) async fn beside(
         file: PathBuf,
         in_process_only: bool,
-    ) -> Result<(Arc<Self>, Box<dyn Locker>)> {
+    ) -> Result<(Arc<Self>, Box<dyn SharedLocker>)> {
         let resolving = file.clone();
         let resolved = tokio::task::spawn_blocking(|| only_path(resolving)).await;
         let resolved = resolved.unwrap_or_else(|cause| Err(cause.into()));
@@ -54,7 +54,7 @@ impl Location {
         Ok((Self::at(Address::Files(file)), Box::new(locker)))
     }
 
-    fn in_process(address: Address) -> (Arc<Self>, Box<dyn Locker>) {
+    fn in_process(address: Address) -> (Arc<Self>, Box<dyn SharedLocker>) {
         let location = Self::at(address);
         let locker = Box::new(location.in_process.clone());
         (location, locker)
@@ -67,47 +67,11 @@ impl Location {
         }
         let location = Arc::new(Self {
             in_process: LocalLocker::without_expiry(),
-            blocked: Mutex::default(),
+            waits: Waits::default(),
         });
         locations.retain(|_, location| location.strong_count() > 0);
         locations.insert(address, Arc::downgrade(&location));
         location
-    }
-
-    /// Records that the scope with `held` waits for `wanted`, unless that closes a cycle.
-    pub(super) fn block<'a>(&'a self, held: Vec<String>, wanted: &str) -> Result<Blocked<'a>> {
-        let mut blocked = lock(&self.blocked);
-        let chain =
-            std::iter::successors(Some(wanted), |name| blocked.get(*name).map(|next| &**next));
-        if chain
-            .take(blocked.len() + 1)
-            .any(|name| held.iter().any(|lock| lock == name))
-        {
-            return Err(LockError::Deadlock {
-                name: wanted.to_owned(),
-                source: "its holder waits for a lock of this scope".into(),
-            });
-        }
-        let wanted = Arc::from(wanted);
-        blocked.extend(held.iter().map(|lock| (lock.clone(), Arc::clone(&wanted))));
-        Ok(Blocked {
-            location: self,
-            held,
-        })
-    }
-}
-
-pub(super) struct Blocked<'a> {
-    location: &'a Location,
-    held: Vec<String>,
-}
-
-impl Drop for Blocked<'_> {
-    fn drop(&mut self) {
-        let mut blocked = lock(&self.location.blocked);
-        for lock in &self.held {
-            blocked.remove(lock);
-        }
     }
 }
 

@@ -1,14 +1,16 @@
 //! SQLite has no named locks, so they are kept beside the database: in files, or in the process.
 
+mod deadlocks;
 mod leases;
 mod location;
 mod scopes;
 mod setup;
 
-use lock_core::Result;
+use async_trait::async_trait;
+use lock_core::{Lease, Result, SharedLocker};
 use sqlx::{Sqlite, SqlitePool};
 
-use crate::{builder::Builder, locker::SqlLocker};
+use crate::{builder::Builder, locker::SqlLocker, mode::Mode};
 
 /// Named locks for all who open one SQLite database on one machine. They are lock files in the
 /// directory `<database>-locks`, or in the process for a database in memory, and never expire.
@@ -28,6 +30,17 @@ impl SqliteLocker {
     /// Starts on a locker with other settings.
     pub fn builder(pool: SqlitePool) -> Builder<Sqlite> {
         Builder::new(pool, |pool, options| Box::pin(setup::start(pool, options)))
+    }
+}
+
+#[async_trait]
+impl SharedLocker for SqliteLocker {
+    async fn acquire_shared(&self, name: &str) -> Result<Box<dyn Lease>> {
+        self.leasing().acquire(name, Mode::Shared).await
+    }
+
+    async fn try_acquire_shared(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
+        self.leasing().try_acquire(name, Mode::Shared).await
     }
 }
 

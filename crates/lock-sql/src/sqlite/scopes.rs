@@ -5,31 +5,31 @@ use std::{collections::BTreeMap, future::pending};
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use lock_core::{Lease, LockError, Loss, Result, backend::Events};
-use sha2::{Digest, Sha256};
 use sqlx::{Connection, Sqlite, SqliteConnection};
 use tokio::time::{sleep_until, timeout};
 
 use super::{
+    deadlocks::Wait,
     leases::SqliteLeases,
     setup::{BUSY, primary_code},
 };
 use crate::{
     error::{Error, failed},
+    mode::Mode,
     options::PATIENCE,
     room::Slot,
     rows::Rows,
     scopes::{
         Borrowed,
         dialect::{
-            Dialect, LockFailure, LockRequest, Locks, Mark, Outcome, Position, Record, Resource,
-            list,
+            Access, Dialect, LockFailure, LockRequest, Locks, Outcome, Position, Record, list,
         },
     },
 };
 
 pub(super) struct SqliteLocks {
     leases: SqliteLeases,
-    held: BTreeMap<String, (Box<dyn Lease>, Slot)>,
+    held: BTreeMap<String, (Box<dyn Lease>, Slot, Mode)>,
 }
 
 fn query(conn: &mut SqliteConnection, sql: impl Into<String>) -> BoxFuture<'_, sqlx::Result<Rows>> {
@@ -49,12 +49,13 @@ impl SqliteLocks {
         request: &LockRequest<'_>,
         stop: BoxFuture<'_, ()>,
     ) -> Result<Result<(Box<dyn Lease>, Slot), Outcome>> {
-        let held = self.held.keys().cloned().collect();
-        let _blocked = self.leases.location().block(held, request.name)?;
+        let held = self.held.iter().map(|(name, held)| (name.clone(), held.2));
+        let (held, wanted) = (held.collect(), (request.name.to_owned(), request.mode));
+        let _waiting = self.leases.location().waits.add(Wait { held, wanted })?;
         let deadline = request.deadline.unwrap_or_else(tokio::time::Instant::now);
         tokio::select! {
             biased;
-            granted = self.leases.wait(request.name) => granted.map(Ok),
+            granted = self.leases.wait(request.name, request.mode) => granted.map(Ok),
             () = sleep_until(deadline) => Ok(Err(Outcome::TimedOut)),
             () = stop => Ok(Err(Outcome::Stopped)),
         }
@@ -99,7 +100,10 @@ impl Locks<Sqlite> for SqliteLocks {
         stop: BoxFuture<'_, ()>,
     ) -> Result<Outcome, LockFailure> {
         let broken = |error| LockFailure::Broken(failed("lock", request.name)(error));
-        let granted = match (self.leases.try_once(request.name).await, request.deadline) {
+        let granted = match (
+            self.leases.try_once(request.name, request.mode).await,
+            request.deadline,
+        ) {
             (Ok(Some(granted)), _) => Ok(granted),
             (Ok(None), None) => Err(Outcome::TimedOut),
             (Ok(None) | Err(LockError::AtCapacity { .. }), Some(_)) => {
@@ -122,9 +126,10 @@ impl Locks<Sqlite> for SqliteLocks {
         };
         Ok(granted.map_or_else(
             |outcome| outcome,
-            |granted| {
-                let fence = granted.0.fence();
-                self.held.insert(request.name.to_owned(), granted);
+            |(lease, slot)| {
+                let fence = lease.fence();
+                self.held
+                    .insert(request.name.to_owned(), (lease, slot, request.mode));
                 Outcome::Granted(fence, Record::Pending)
             },
         ))
@@ -133,7 +138,7 @@ impl Locks<Sqlite> for SqliteLocks {
     async fn unlock(&mut self, _: &mut SqliteConnection, names: &[&str]) -> Result<()> {
         let mut outcome = Ok(());
         for name in names {
-            if let Some((lease, slot)) = self.held.remove(*name) {
+            if let Some((lease, slot, _)) = self.held.remove(*name) {
                 drop(slot);
                 outcome = outcome.and(lease.release().await);
             }
@@ -142,7 +147,7 @@ impl Locks<Sqlite> for SqliteLocks {
     }
 
     async fn verify(&mut self, _: &mut SqliteConnection) -> Result<()> {
-        for (lease, _) in self.held.values() {
+        for (lease, ..) in self.held.values() {
             lease.extend().await?;
         }
         Ok(())
@@ -193,13 +198,9 @@ impl Dialect<Sqlite> for SqliteLocks {
         None
     }
 
-    fn resource(&self, name: &str) -> Resource {
-        Resource(Sha256::digest(name).into())
-    }
-
-    fn commit_marks(&self, marks: &[Mark]) -> String {
-        let rows = list(marks, |mark| {
-            format!("(x'{}', {})", mark.resource, mark.fence)
+    fn commit_accesses(&self, accesses: &[Access]) -> String {
+        let rows = list(accesses, |access| {
+            format!("(x'{}', {})", access.resource, access.fence)
         });
         format!(
             "INSERT INTO fenced_lock_resource VALUES {rows}
@@ -207,16 +208,21 @@ impl Dialect<Sqlite> for SqliteLocks {
         )
     }
 
-    fn lock_marks(&self, marks: &[Mark]) -> String {
-        let ids = list(marks, |mark| format!("x'{}'", mark.resource));
+    fn lock_records(&self, accesses: &[Access]) -> String {
+        let ids = list(accesses, |access| format!("x'{}'", access.resource));
         format!("SELECT fence FROM fenced_lock_resource WHERE id IN ({ids}) ORDER BY id")
     }
 
-    async fn check(&self, conn: &mut SqliteConnection, mark: Mark, _: bool) -> sqlx::Result<i64> {
+    async fn check(
+        &self,
+        conn: &mut SqliteConnection,
+        access: Access,
+        _: bool,
+    ) -> sqlx::Result<i64> {
         let check = format!(
             "{}; {}",
-            self.commit_marks(&[mark]),
-            self.lock_marks(&[mark])
+            self.commit_accesses(&[access]),
+            self.lock_records(&[access])
         );
         query(conn, check).await?.int(0, 0)
     }
@@ -224,15 +230,15 @@ impl Dialect<Sqlite> for SqliteLocks {
     async fn raise(
         &self,
         conn: &mut SqliteConnection,
-        mark: Mark,
+        access: Access,
         _: bool,
     ) -> sqlx::Result<Record> {
         // A read first, so that a session needs the database's lock only for a name that is fenced.
         let raised = async {
-            if query(conn, self.lock_marks(&[mark])).await?.len() == 0 {
+            if query(conn, self.lock_records(&[access])).await?.len() == 0 {
                 return Ok(Record::Absent);
             }
-            query(conn, self.commit_marks(&[mark]))
+            query(conn, self.commit_accesses(&[access]))
                 .await
                 .map(|_| Record::Raised)
         };

@@ -44,7 +44,7 @@ pub(super) async fn start(pool: SqlitePool, options: Options) -> Result<SqlLocke
     let leasing = SqliteLeases::new(pool.clone(), location, locker, Arc::clone(&room));
     let leases = leasing.clone();
     let enter = Box::new(move || SqliteLocks::enter(&leases));
-    let scopes = Scopes::new(pool, &room, Clock(None), enter);
+    let scopes = Scopes::new(pool, &room, Clock(None), String::new(), enter);
     Ok(SqlLocker {
         leasing: Arc::new(leasing),
         scopes,

@@ -1,6 +1,7 @@
 //! What follows from a connection's answer, failure or silence.
 
 use std::{
+    collections::btree_map::Entry,
     mem,
     time::{Duration, Instant},
 };
@@ -55,6 +56,7 @@ impl Rules {
                 match &answer {
                     Answer::Done { won, fence } if won == &[true] => {
                         self.won(wait.claim, id, *fence);
+                        self.let_readers_join(wait.claim, id, now);
                     }
                     // A failure reaches the waiter through its polls.
                     _ => self.missed(wait.claim, had_turn, now),
@@ -118,8 +120,14 @@ impl Rules {
 
     fn batch_answered(&mut self, link: LinkId, batch: SentBatch, answer: &Answer, now: Instant) {
         for id in batch.free {
-            if let Some(link) = self.links.get_mut(&link) {
+            if let (Some(link), Some(claim)) = (self.links.get_mut(&link), self.claims.get(&id)) {
                 link.held.remove(&id);
+                if let Entry::Occupied(mut readers) = link.readers.entry(claim.key) {
+                    *readers.get_mut() -= 1;
+                    if *readers.get() == 0 {
+                        readers.remove();
+                    }
+                }
             }
             self.effects.push(Effect::Ended(id, Loss::Released));
             self.forget(id);
@@ -148,7 +156,7 @@ impl Rules {
             }
         }
         let only_looked = self.limits.pooled && self.primary == Some(link);
-        for (index, id) in batch.take.into_iter().enumerate() {
+        for (id, index) in batch.take.into_iter().zip(batch.places) {
             match outcome {
                 None => self.try_again(id),
                 Some(Err(fault)) => self.fail(id, fault),
@@ -172,6 +180,9 @@ impl Rules {
         {
             claim.state = ClaimState::Held(link_id);
             link.held.insert(id);
+            if claim.key.is_shared() {
+                *link.readers.entry(claim.key).or_default() += 1;
+            }
             match claim.leaving {
                 true => link.to_free.push_back(id),
                 false => self.effects.push(Effect::Won(id, link_id, fence)),
@@ -179,7 +190,25 @@ impl Rules {
         }
     }
 
-    fn missed(&mut self, id: Id, had_turn: bool, now: Instant) {
+    /// The readers that had no connection to wait on go in with the one that had.
+    fn let_readers_join(&mut self, winner: Id, link: LinkId, now: Instant) {
+        let key = self.claims.get(&winner).map(|claim| claim.key);
+        if let Some(key) = key.filter(|key| key.is_shared() && !self.limits.pooled) {
+            let take: Vec<_> = self.waiting_readers(key).collect();
+            if !take.is_empty() {
+                self.send_batch(
+                    link,
+                    SentBatch {
+                        take,
+                        ..SentBatch::default()
+                    },
+                    now,
+                );
+            }
+        }
+    }
+
+    pub(super) fn missed(&mut self, id: Id, had_turn: bool, now: Instant) {
         match self.claims.get_mut(&id) {
             Some(claim) if claim.waits && !claim.leaving => {
                 if claim.schedule.is_none() {

@@ -1,8 +1,8 @@
 //! The rules of leases: synchronous code that is told the time and the server's answers, and says
 //! what to do in [`Effect`]s.
 //!
-//! 1. A claim is one caller's interest in a key. A server lets a connection take its own lock
-//!    again, so only the oldest claim on a key is ever sent to it.
+//! 1. A claim is one caller's interest in a key. [`keys`] says which of those on one key may
+//!    be sent to the server.
 //! 2. A claim is forgotten only when the server can hold nothing for it: after a miss, an answered
 //!    unlock, or the end of its connection. So a cancelled one leaks nothing.
 //! 3. A connection runs one job at a time. The primary runs the batches of tries and polls. The
@@ -11,6 +11,7 @@
 //!    before the server's own timeout. Every input first ends the connections that are past theirs.
 
 mod answers;
+mod keys;
 mod plan;
 #[cfg(test)]
 mod tests;
@@ -33,6 +34,7 @@ use super::fault::Fault;
 
 pub(crate) struct Rules {
     limits: Limits,
+    now: Instant,
     next_id: u64,
     claims: BTreeMap<Id, Claim>,
     by_key: BTreeSet<(Key, Id)>,
@@ -67,6 +69,7 @@ impl Rules {
     pub(crate) fn new(limits: Limits, now: Instant) -> Self {
         Self {
             limits,
+            now,
             next_id: 0,
             claims: BTreeMap::new(),
             by_key: BTreeSet::new(),
@@ -93,6 +96,7 @@ impl Rules {
         room: usize,
         input: impl FnOnce(&mut Self) -> R,
     ) -> (R, Vec<Effect>) {
+        self.now = now;
         self.expire(now);
         let result = input(self);
         // A late answer brings a deadline that has passed.
@@ -110,15 +114,13 @@ impl Rules {
             self.effects.push(Effect::Failed(id, fault.clone()));
             return id;
         }
-        // Callers queue by name before they get here, so this takes two names with one key.
-        let is_taken = self.claims_on(key).any(|claim| !self.is_leaving(claim));
-        if is_taken && !waits {
+        if !waits && self.is_taken(key) {
             self.effects.push(Effect::Busy(id));
             return id;
         }
         self.claims.insert(id, Claim::new(key, waits));
         self.by_key.insert((key, id));
-        self.promote(key);
+        self.promote(id);
         id
     }
 
@@ -202,11 +204,6 @@ impl Rules {
         }
     }
 
-    pub(crate) fn holds(&self, key: Key) -> bool {
-        let mut claims = self.claims_on(key).filter_map(|id| self.claims.get(&id));
-        claims.any(|claim| matches!(claim.state, ClaimState::Held(_)))
-    }
-
     pub(crate) fn has_scopes(&self) -> bool {
         self.scopes > 0
     }
@@ -231,22 +228,8 @@ impl Rules {
         self.next_id
     }
 
-    fn claims_on(&self, key: Key) -> impl Iterator<Item = Id> {
-        let claims = self.by_key.range((key, Id::MIN)..=(key, Id::MAX));
-        claims.map(|(_, id)| *id)
-    }
-
     fn is_leaving(&self, id: Id) -> bool {
         self.claims.get(&id).is_none_or(|claim| claim.leaving)
-    }
-
-    /// Lets the oldest claim on `key` go to the server, if it has not.
-    fn promote(&mut self, key: Key) {
-        let oldest = self.claims_on(key).next();
-        let is_behind = |id: &Id| self.claims.get(id).is_some_and(Claim::is_behind);
-        if let Some(id) = oldest.filter(is_behind) {
-            self.try_again(id);
-        }
     }
 
     fn try_again(&mut self, id: Id) {
@@ -269,7 +252,7 @@ impl Rules {
             self.untried.remove(&id);
             self.waiters.remove(id, &claim);
             self.by_key.remove(&(claim.key, id));
-            self.promote(claim.key);
+            self.promote_after(id, &claim);
         }
     }
 

@@ -1,6 +1,7 @@
 //! What each connection does next.
 
 use std::{
+    collections::BTreeMap,
     mem,
     time::{Duration, Instant},
 };
@@ -11,6 +12,7 @@ use super::{
         Batch, Call, ClaimState, Effect, Id, Job, Key, Link, LinkId, LinkState, SentBatch, SentWait,
     },
 };
+use crate::mode::Mode;
 
 /// How often a connection that has leases is tested, so that a close is seen within a second.
 const HEARTBEAT: Duration = Duration::from_millis(300);
@@ -162,13 +164,42 @@ impl Rules {
         batch
     }
 
-    fn send_batch(&mut self, link: LinkId, sent: SentBatch, now: Instant) {
-        let key = |id| Some(self.claims.get(id)?.key);
-        let mut batch = Batch {
-            free: sent.free.iter().filter_map(key).collect(),
-            ..Batch::default()
-        };
-        batch.take = (sent.take.iter().filter_map(|id| self.mark_sent(*id))).collect();
+    pub(super) fn send_batch(&mut self, link: LinkId, mut sent: SentBatch, now: Instant) {
+        let mut batch = Batch::default();
+        let readers = |rules: &Self, key| rules.links.get(&link)?.readers.get(&key).copied();
+        let mut leaving = BTreeMap::new();
+        for claim in sent.free.iter().filter_map(|id| self.claims.get(id)) {
+            let is_last = !claim.key.is_shared() || {
+                let leaving = leaving.entry(claim.key).or_insert(0);
+                *leaving += 1;
+                Some(*leaving) == readers(self, claim.key)
+            };
+            batch.free.extend(is_last.then_some(claim.key));
+        }
+        let mut places = BTreeMap::new();
+        for id in mem::take(&mut sent.take) {
+            let Some(key) = self.mark_sent(id) else {
+                continue;
+            };
+            if self.is_behind_readers(id) {
+                self.missed(id, false, now);
+            } else if key.is_shared() && batch.free.contains(&key) {
+                self.try_again(id);
+            } else {
+                let mut add = || {
+                    batch.joined.extend(readers(self, key).map(|_| key));
+                    batch.take.push(key);
+                    batch.take.len() - 1
+                };
+                let place = if key.is_shared() {
+                    *places.entry(key).or_insert_with(add)
+                } else {
+                    add()
+                };
+                sent.take.push(id);
+                sent.places.push(place);
+            }
+        }
         for (id, call) in &sent.calls {
             match call {
                 Call::Ping => {}
@@ -314,8 +345,13 @@ impl Rules {
             limit = limit.min(LONGEST_WAIT_ON_PRIMARY);
             self.primary.filter(|id| self.is_idle(*id))
         };
+        let key = self
+            .claims
+            .get(&claim)
+            .map(|claim| claim.key.in_mode(Mode::Shared));
         if let Some(id) = lender
             && let Some(link) = self.links.get_mut(&id)
+            && key.is_some_and(|key| !link.readers.contains_key(&key))
             && now >= link.lend_after
         {
             if self.primary == Some(id) {

@@ -1,7 +1,7 @@
 //! Seeded runs of several lockers' rules against a model of a server.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
@@ -9,7 +9,7 @@ use fastrand::Rng;
 use lock_core::{Fence, Loss};
 
 use super::{Answer, Call, Effect, Id, Job, Key, Limits, LinkId, Rules};
-use crate::leases::fault::Fault;
+use crate::{leases::fault::Fault, mode::Mode};
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 const TICK: Duration = Duration::from_millis(2);
@@ -51,8 +51,8 @@ struct World {
     callers: BTreeMap<(usize, Id), Caller>,
     backends: BTreeMap<Conn, Backend>,
     deadlines: BTreeMap<Conn, Instant>,
-    holders: BTreeMap<Key, Conn>,
-    queues: BTreeMap<Key, VecDeque<Conn>>,
+    holders: BTreeSet<(Key, Conn)>,
+    queue: Vec<(Key, Conn)>,
     counter: u64,
     highest: BTreeMap<Key, Fence>,
     has_faults: bool,
@@ -62,7 +62,14 @@ struct World {
 }
 
 fn key(n: u8) -> Key {
-    Key([n; 32])
+    Key {
+        hash: [n; 32],
+        mode: Mode::Exclusive,
+    }
+}
+
+fn conflict(a: Key, b: Key) -> bool {
+    a.hash == b.hash && !(a.is_shared() && b.is_shared())
 }
 
 impl World {
@@ -83,8 +90,8 @@ impl World {
             callers: BTreeMap::new(),
             backends: BTreeMap::new(),
             deadlines: BTreeMap::new(),
-            holders: BTreeMap::new(),
-            queues: BTreeMap::new(),
+            holders: BTreeSet::new(),
+            queue: Vec::new(),
             counter: 0,
             highest: BTreeMap::new(),
             has_faults: false,
@@ -182,35 +189,47 @@ impl World {
         caller.lease = Some((link, self.now + self.hold));
         self.grants.push((locker, self.now - caller.since));
         // The answer of a connection that has just died can be overtaken by the next grant.
-        if self.holders.get(&caller.key) == Some(&(locker, link)) {
+        if self.holders.contains(&(caller.key, (locker, link))) {
+            let earlier = self
+                .highest
+                .iter()
+                .filter(|(key, _)| conflict(**key, caller.key));
             assert!(
-                self.highest.insert(caller.key, fence.unwrap()) < fence,
+                earlier.map(|(_, fence)| *fence).max() < fence,
                 "a fence fell"
             );
+            let highest = self.highest.entry(caller.key).or_insert(fence.unwrap());
+            *highest = fence.unwrap().max(*highest);
         }
     }
 
     fn kill(&mut self, conn: Conn) {
         let backend = self.backends.get_mut(&conn).unwrap();
         (backend.is_dead, backend.inbox, backend.queued) = (true, None, None);
-        self.queues
-            .values_mut()
-            .for_each(|queue| queue.retain(|queued| *queued != conn));
-        let held = self.holders.iter().filter(|(_, holder)| **holder == conn);
-        for key in held.map(|(key, _)| *key).collect::<Vec<_>>() {
-            self.unlock(conn, key);
-        }
+        self.queue.retain(|(_, queued)| *queued != conn);
+        self.holders.retain(|(_, holder)| *holder != conn);
+        self.serve_queue();
     }
 
     fn unlock(&mut self, conn: Conn, key: Key) {
-        assert_eq!(
-            self.holders.remove(&key),
-            Some(conn),
+        assert!(
+            self.holders.remove(&(key, conn)),
             "it freed what it did not hold"
         );
-        if let Some(next) = self.queues.entry(key).or_default().pop_front() {
-            self.holders.insert(key, next);
-            self.end_wait(next, true);
+        self.serve_queue();
+    }
+
+    /// Whether nobody excludes `key` who holds it, or is among the `first` in the queue.
+    fn is_free(&self, key: Key, first: usize) -> bool {
+        let mut ahead = self.holders.iter().chain(&self.queue[..first]);
+        !ahead.any(|(other, _)| conflict(*other, key))
+    }
+
+    fn serve_queue(&mut self) {
+        while let Some(place) = (0..self.queue.len()).find(|n| self.is_free(self.queue[*n].0, *n)) {
+            let (key, conn) = self.queue.remove(place);
+            self.holders.insert((key, conn));
+            self.end_wait(conn, true);
         }
     }
 
@@ -230,11 +249,14 @@ impl World {
     }
 
     fn try_lock(&mut self, conn: Conn, key: Key, keeps: bool) -> bool {
-        let holder = self.holders.get(&key);
-        assert_ne!(holder, Some(&conn), "the server would grant it twice");
-        let is_free = holder.is_none();
+        let has = |mode| self.holders.contains(&(key.in_mode(mode), conn));
+        assert!(
+            !has(Mode::Exclusive) && !has(Mode::Shared),
+            "the server would grant it twice"
+        );
+        let is_free = self.is_free(key, self.queue.len());
         if is_free && keeps {
-            self.holders.insert(key, conn);
+            self.holders.insert((key, conn));
         }
         is_free
     }
@@ -254,7 +276,13 @@ impl World {
                 let won = batch
                     .take
                     .iter()
-                    .map(|key| self.try_lock(conn, *key, keeps));
+                    .map(|key| match batch.joined.contains(key) {
+                        true => {
+                            assert!(self.holders.contains(&(*key, conn)), "it joined nobody");
+                            !self.backends[&conn].is_primary || self.is_free(*key, self.queue.len())
+                        }
+                        false => self.try_lock(conn, *key, keeps),
+                    });
                 let won = won.collect();
                 self.answer(conn, won, sent);
             }
@@ -262,7 +290,7 @@ impl World {
                 self.answer(conn, vec![true], sent)
             }
             Job::Wait { key, limit } => {
-                self.queues.entry(key).or_default().push_back(conn);
+                self.queue.push((key, conn));
                 let backend = self.backends.get_mut(&conn).unwrap();
                 (backend.queued, backend.idle_since) = (Some((key, sent, self.now + limit)), None);
             }
@@ -280,11 +308,9 @@ impl World {
             .queued
             .filter(|(.., until)| is_interrupted || *until <= now)
         {
-            self.queues
-                .entry(key)
-                .or_default()
-                .retain(|queued| *queued != conn);
+            self.queue.retain(|queued| *queued != (key, conn));
             self.end_wait(conn, false);
+            self.serve_queue();
         } else if backend.is_cut_off {
             if backend
                 .idle_since
@@ -345,7 +371,7 @@ impl World {
                 "a lease outlived its deadline"
             );
             // Only a close that it has yet to see can take a lock from a lease.
-            let is_held = self.holders.get(&caller.key) == Some(&conn);
+            let is_held = self.holders.contains(&(caller.key, conn));
             assert!(
                 is_held || backend.is_dead && !backend.is_cut_off,
                 "two holders"
@@ -364,9 +390,15 @@ impl World {
         }
     }
 
+    /// Whether the queue in the process would hold back a caller for `key`. Readers leave that at
+    /// their grant.
     fn has_caller(&self, locker: usize, key: Key) -> bool {
         let mut callers = self.callers.iter().filter(|(_, caller)| !caller.has_left);
-        callers.any(|((of, _), caller)| *of == locker && caller.key == key)
+        callers.any(|((of, _), caller)| {
+            *of == locker
+                && conflict(caller.key, key)
+                && !(caller.key.is_shared() && caller.lease.is_some())
+        })
     }
 
     fn act_at_random(&mut self) {
@@ -374,6 +406,7 @@ impl World {
             self.random.usize(..self.lockers.len()),
             key(self.random.u8(..6)),
         );
+        let key = key.in_mode([Mode::Exclusive, Mode::Shared][self.random.usize(..2)]);
         self.hold = Duration::from_millis(1 << self.random.u8(..11));
         let conn = self.random.choice(self.backends.keys().copied());
         let conn = conn.filter(|conn| self.has_faults && !self.backends[conn].is_cut_off);
@@ -416,7 +449,7 @@ fn no_run_has_two_holders_or_leaves_anything_behind() {
                 break;
             }
         }
-        assert_eq!(world.holders, BTreeMap::new(), "seed {seed}");
+        assert_eq!(world.holders, BTreeSet::new(), "seed {seed}");
         for rules in &world.lockers {
             let kept =
                 rules.claims.len() + rules.by_key.len() + rules.untried.len() + rules.waiters.len();
@@ -503,4 +536,25 @@ fn claims_that_are_cancelled_behind_a_silent_server_are_forgotten() {
         1,
         "only the one that was sent"
     );
+}
+
+#[test]
+fn overlapping_readers_do_not_starve_a_writer_here_or_elsewhere() {
+    for (writing, connections) in [(0, 4), (1, 4), (0, 2), (1, 1)] {
+        let mut world = World::new(1, 2, connections, false);
+        let shared = key(0).in_mode(Mode::Shared);
+        let keep_reading = |world: &mut World| {
+            if world.callers.len() < 8 && !world.has_caller(0, shared) {
+                world.claim(0, shared, true);
+            }
+        };
+        world.hold = Duration::from_millis(30);
+        world.run_for(Duration::from_millis(500), keep_reading);
+        let writer = world.claim(writing, key(0), true);
+        world.run_for(Duration::from_secs(2), keep_reading);
+        assert!(
+            !world.callers.contains_key(&(writing, writer)),
+            "{writing} {connections}"
+        );
+    }
 }

@@ -1,18 +1,22 @@
 //! What the rules keep, are told and say.
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use lock_core::{Fence, Loss};
 
-use crate::leases::fault::Fault;
+use crate::{leases::fault::Fault, mode::Mode};
 
-/// What a server calls a lock. PostgreSQL uses the first eight bytes.
+/// What a server calls a lock, and the mode in which it is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Key(pub(crate) [u8; 32]);
+pub(crate) struct Key {
+    /// PostgreSQL uses the first eight bytes.
+    pub(crate) hash: [u8; 32],
+    pub(crate) mode: Mode,
+}
 
 /// A claim or a call. Later ones are higher.
 pub(crate) type Id = u64;
@@ -57,6 +61,9 @@ pub(crate) enum Job {
 #[derive(Debug, Default)]
 pub(crate) struct Batch {
     pub(crate) take: Vec<Key>,
+    /// The shared keys of `take` that the connection already has. They are not locked again, and
+    /// count as won unless that would pass a waiter.
+    pub(crate) joined: Vec<Key>,
     pub(crate) free: Vec<Key>,
     /// Draw a fence even if no lock is won.
     pub(crate) draw: bool,
@@ -140,6 +147,8 @@ pub(super) struct Schedule {
 pub(super) struct Link {
     pub(super) state: LinkState,
     pub(super) held: BTreeSet<Id>,
+    /// How many of those share each shared lock.
+    pub(super) readers: BTreeMap<Key, usize>,
     pub(super) to_free: VecDeque<Id>,
     pub(super) pings: BTreeSet<Id>,
     pub(super) deadline: Instant,
@@ -161,6 +170,8 @@ pub(super) enum LinkState {
 #[derive(Default)]
 pub(super) struct SentBatch {
     pub(super) take: Vec<Id>,
+    /// The place of each one's key in [`Batch::take`].
+    pub(super) places: Vec<usize>,
     pub(super) free: Vec<Id>,
     pub(super) pings: Vec<Id>,
     pub(super) calls: Vec<(Id, Call)>,
@@ -171,6 +182,16 @@ pub(super) struct SentWait {
     /// The end of its turn, if it is having one. Without one it gives way to any that is due.
     pub(super) turn_ends: Option<Instant>,
     pub(super) interrupted: bool,
+}
+
+impl Key {
+    pub(crate) fn in_mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    pub(crate) fn is_shared(self) -> bool {
+        self.mode == Mode::Shared
+    }
 }
 
 impl Claim {
@@ -184,10 +205,6 @@ impl Claim {
             schedule: None,
         }
     }
-
-    pub(super) fn is_behind(&self) -> bool {
-        self.state == ClaimState::Behind
-    }
 }
 
 impl Link {
@@ -195,6 +212,7 @@ impl Link {
         Self {
             state: LinkState::Opening,
             held: BTreeSet::new(),
+            readers: BTreeMap::new(),
             to_free: VecDeque::new(),
             pings: BTreeSet::new(),
             deadline,
