@@ -198,7 +198,7 @@ async fn backends(dir: &std::path::Path) -> Vec<Backend> {
         }
     }
     for (name, url) in urls {
-        let connect = async || any_locker(&url, "wide", TTL).await.unwrap().into();
+        let connect = async || any_locker(&url, "wide", TTL).await.unwrap() as _;
         backends.push(Backend {
             name,
             locker: connect().await,

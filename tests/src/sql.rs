@@ -1,6 +1,6 @@
 //! Lets one piece of test code drive every database.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use lock_sql::{Builder, MySqlLocker, PgLocker, SqliteLocker};
@@ -61,14 +61,14 @@ pub async fn any_locker(
     url: &str,
     namespace: &str,
     timeout: Duration,
-) -> lock_core::Result<Box<dyn lock_core::Locker>> {
+) -> lock_core::Result<Arc<dyn lock_core::MarkStore>> {
     async fn connect<DB: Db>(
         url: &str,
         namespace: &str,
         timeout: Duration,
-    ) -> lock_core::Result<Box<dyn lock_core::Locker>> {
+    ) -> lock_core::Result<Arc<dyn lock_core::MarkStore>> {
         let builder = DB::builder(pool(url, 2), namespace).session_timeout(timeout);
-        Ok(Box::new(builder.connect().await?))
+        Ok(Arc::new(builder.connect().await?))
     }
 
     match url.split(':').next() {

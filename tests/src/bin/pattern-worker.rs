@@ -50,9 +50,7 @@ async fn obey(locker: Arc<dyn Locker>, command: String) -> Result<()> {
 async fn main() -> Result<()> {
     let args: Vec<_> = std::env::args().collect();
     let locker: Arc<dyn Locker> = match &args[1..] {
-        [url, namespace] => lock_tests::sql::any_locker(url, namespace, SESSION_TIMEOUT)
-            .await?
-            .into(),
+        [url, namespace] => lock_tests::sql::any_locker(url, namespace, SESSION_TIMEOUT).await?,
         _ => Arc::new(FileLocker::open(&args[1]).await?),
     };
     println!("ready");

@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::try_join_all};
-use lock_core::{Fence, Lease, Locker, Result};
+use lock_core::{Fence, Lease, LockError, Locker, OncePer, Result};
 use tokio::{
     io::{AsyncBufReadExt, BufReader, stdin},
     task::{JoinSet, yield_now},
@@ -14,9 +14,7 @@ use tokio::{
 async fn main() -> Result<()> {
     let args: Vec<_> = std::env::args().collect();
     let timeout = Duration::from_millis(args[3].parse().unwrap());
-    let locker: Arc<dyn Locker> = lock_tests::sql::any_locker(&args[1], &args[2], timeout)
-        .await?
-        .into();
+    let locker = lock_tests::sql::any_locker(&args[1], &args[2], timeout).await?;
     let mut lease: Option<Box<dyn Lease>> = None;
     let (mut standbys, mut hot) = (JoinSet::new(), JoinSet::new());
     let mut lines = BufReader::new(stdin()).lines();
@@ -25,6 +23,12 @@ async fn main() -> Result<()> {
         let outcome = match (&line.split(' ').collect::<Vec<_>>()[..], &lease) {
             (["acquire", name], _) => {
                 println!("{}", lease.insert(locker.acquire(name).await?).fence());
+                continue;
+            }
+            (["once-per", seconds, name], _) => {
+                let period = Duration::from_secs(number(seconds) as u64);
+                let ran = locker.once_per(name, period, async |_| Ok::<_, LockError>(()));
+                println!("{}", ran.await?.map_or("skipped", |()| "ran"));
                 continue;
             }
             (["clock"], _) => {
@@ -36,7 +40,7 @@ async fn main() -> Result<()> {
             (["cancel", count], _) => cancel(&*locker, number(count)).await,
             (["stand-by", from, to], _) => {
                 standbys.spawn(take_each(
-                    Arc::clone(&locker),
+                    locker.clone(),
                     "standby",
                     number(from)..number(to),
                     1,
@@ -46,8 +50,8 @@ async fn main() -> Result<()> {
             // Answers once every name was served, and goes on competing for them.
             (["compete", names], _) => {
                 let names = 0..number(names);
-                let served = take_each(Arc::clone(&locker), "hot", names.clone(), 3).await;
-                hot.spawn(take_each(Arc::clone(&locker), "hot", names, usize::MAX));
+                let served = take_each(locker.clone(), "hot", names.clone(), 3).await;
+                hot.spawn(take_each(locker.clone(), "hot", names, usize::MAX));
                 served
             }
             (["take-over"], _) => standbys.join_next().await.unwrap().unwrap(),

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use lock_core::Locker;
-use lock_testkit::{Counts, Fails, Fixture, Loses, suite};
+use lock_core::{Locker, MarkStore, SharedLocker};
+use lock_sql::SqliteLocker;
+use lock_testkit::{Counts, Fails, Fixture, KeepsMarks, Loses, Shares, suite};
 use lock_tests::Kind;
 use sqlx::{MySql, Postgres, Sqlite, SqlitePool};
 
@@ -28,12 +29,30 @@ impl<DB: Db, const KIND: usize> Fixture for OnServer<DB, KIND> {
     }
 
     async fn locker(&self) -> impl Locker + 'static {
+        self.connect().await
+    }
+}
+
+impl<DB: Db, const KIND: usize> OnServer<DB, KIND> {
+    async fn connect(&self) -> lock_sql::SqlLocker<DB> {
         // One case holds more names than the default behind a pooler allows.
         let builder = self
             .0
             .builder()
             .max_held(if KIND == POOLED { 32 } else { 512 });
         builder.connect().await.unwrap()
+    }
+}
+
+impl<const KIND: usize> Shares for OnServer<Postgres, KIND> {
+    async fn shared_locker(&self) -> impl SharedLocker + 'static {
+        self.connect().await
+    }
+}
+
+impl<DB: Db, const KIND: usize> KeepsMarks for OnServer<DB, KIND> {
+    async fn mark_store(&self) -> impl MarkStore + 'static {
+        self.connect().await
     }
 }
 
@@ -92,6 +111,18 @@ impl Loses for InFile {
     }
 }
 
+impl Shares for InFile {
+    async fn shared_locker(&self) -> impl SharedLocker + 'static {
+        self.0.locker().await
+    }
+}
+
+impl KeepsMarks for InFile {
+    async fn mark_store(&self) -> impl MarkStore + 'static {
+        self.0.locker().await
+    }
+}
+
 struct InMemory(SqlitePool);
 
 impl Fixture for InMemory {
@@ -102,15 +133,31 @@ impl Fixture for InMemory {
     }
 
     async fn locker(&self) -> impl Locker + 'static {
-        lock_sql::SqliteLocker::connect(self.0.clone())
-            .await
-            .unwrap()
+        SqliteLocker::connect(self.0.clone()).await.unwrap()
     }
 }
 
-suite! { #[ignore = "needs PostgreSQL"] mod postgres for OnServer<Postgres, 0>: loss, failure, leftovers }
-suite! { #[ignore = "needs PgBouncer"] mod pgbouncer for OnServer<Postgres, POOLED>: loss, failure }
-suite! { #[ignore = "needs MariaDB"] mod mariadb for OnServer<MySql, 1>: loss, failure }
-suite! { #[ignore = "needs MySQL"] mod mysql for OnServer<MySql, 2>: loss, failure }
-suite! { mod sqlite_file for InFile: loss }
-suite! { mod sqlite_memory for InMemory }
+impl Shares for InMemory {
+    async fn shared_locker(&self) -> impl SharedLocker + 'static {
+        SqliteLocker::connect(self.0.clone()).await.unwrap()
+    }
+}
+
+impl KeepsMarks for InMemory {
+    async fn mark_store(&self) -> impl MarkStore + 'static {
+        SqliteLocker::connect(self.0.clone()).await.unwrap()
+    }
+}
+
+suite! {
+    #[ignore = "needs PostgreSQL"] mod postgres for OnServer<Postgres, 0>:
+    loss, failure, leftovers, shared, shared_loss, marks, marks_loss
+}
+suite! {
+    #[ignore = "needs PgBouncer"] mod pgbouncer for OnServer<Postgres, POOLED>:
+    loss, failure, shared, shared_loss, marks, marks_loss
+}
+suite! { #[ignore = "needs MariaDB"] mod mariadb for OnServer<MySql, 1>: loss, failure, marks, marks_loss }
+suite! { #[ignore = "needs MySQL"] mod mysql for OnServer<MySql, 2>: loss, failure, marks, marks_loss }
+suite! { mod sqlite_file for InFile: loss, shared, shared_loss, marks, marks_loss }
+suite! { mod sqlite_memory for InMemory: shared, marks }

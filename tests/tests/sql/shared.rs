@@ -1,0 +1,163 @@
+//! Shared locks in scopes, and shared leases beyond the contract suite.
+
+use futures_util::future::join_all;
+use lock_core::{Lease, SharedLocker};
+use lock_sql::{Error, SqlLocker};
+use sqlx::{MySql, Postgres};
+use tokio::sync::Barrier;
+
+use crate::env::*;
+
+on!(postgres:
+    readers_in_scopes_share_a_name_with_leases_and_exclude_writers,
+    a_reading_scope_waits_its_turn_and_refuses_a_stale_writer,
+    a_sessions_shared_lock_outlasts_its_transactions,
+    two_readers_that_want_each_others_names_end_with_one_deadlock,
+    a_failed_batch_leaves_earlier_readers_their_lock,
+    many_readers_go_in_together_through_one_place_in_the_queue,
+);
+on!(pgbouncer:
+    readers_in_scopes_share_a_name_with_leases_and_exclude_writers,
+    a_reading_scope_waits_its_turn_and_refuses_a_stale_writer,
+);
+on!(sqlite:
+    readers_in_scopes_share_a_name_with_leases_and_exclude_writers,
+    a_reading_scope_waits_its_turn_and_refuses_a_stale_writer,
+    a_sessions_shared_lock_outlasts_its_transactions,
+    two_readers_that_want_each_others_names_end_with_one_deadlock,
+);
+on!(mysql: a_shared_lock_is_refused);
+
+async fn readers_in_scopes_share_a_name_with_leases_and_exclude_writers<DB: Db>(env: Env<DB>)
+where
+    SqlLocker<DB>: SharedLocker,
+{
+    let (locks, rival) = env.pair().await;
+    let (before, reader) = (
+        grant(&rival, "name").await.unwrap(),
+        rival.acquire_shared("name").await.unwrap(),
+    );
+    let transaction = locks.with_transaction(async |tx| {
+        let fence = tx.lock_shared("name").await?;
+        reader.release().await?;
+        assert!(is_held(&rival, "name").await);
+        assert!(locks.try_acquire_shared("name").await?.is_some());
+        assert_code(tx.lock("name").await, "LOCK_DEADLOCK");
+        Ok::<_, Error>(fence)
+    });
+    let read = transaction.await.unwrap();
+    let writer = soon("the writer", rival.acquire("name")).await.unwrap();
+    assert_rising(&[before, read, writer.fence()]);
+    let refused =
+        locks.with_transaction(async |tx| Ok::<_, Error>(tx.try_lock_shared("name").await?));
+    assert_eq!(refused.await.unwrap(), None);
+}
+
+async fn a_reading_scope_waits_its_turn_and_refuses_a_stale_writer<DB: Db>(env: Env<DB>) {
+    let (locks, rival) = env.pair().await;
+    let writer = rival.acquire("name").await.unwrap();
+    let write = async |n| {
+        rival
+            .with_fenced_transaction(&writer, async |tx| write::<DB>(tx, n).await)
+            .await
+    };
+    let mut read = std::pin::pin!(locks.with_transaction(async |tx| {
+        tx.lock_shared("name").await?;
+        run::<DB>(tx, "SELECT n FROM log").await
+    }));
+    assert_waits(&mut read).await;
+    let (seen, ()) = tokio::join!(read, async {
+        write(1).await.unwrap();
+        writer.release().await.unwrap();
+    });
+    assert_eq!(seen.unwrap(), [1]);
+    assert_code(write(2).await, "LOCK_STALE_FENCE");
+}
+
+async fn a_sessions_shared_lock_outlasts_its_transactions<DB: Db>(env: Env<DB>)
+where
+    SqlLocker<DB>: SharedLocker,
+{
+    let (locks, rival) = env.pair().await;
+    let session = locks.with_session(async |session| {
+        session.lock_shared("name").await?;
+        session
+            .with_transaction(async |tx| write::<DB>(tx, 1).await)
+            .await?;
+        assert!(is_held(&rival, "name").await);
+        rival
+            .try_acquire_shared("name")
+            .await?
+            .expect("readers share")
+            .release()
+            .await?;
+        session.unlock("name").await?;
+        assert!(!is_held(&rival, "name").await);
+        Ok::<_, Error>(())
+    });
+    session.await.unwrap();
+}
+
+async fn two_readers_that_want_each_others_names_end_with_one_deadlock<DB: Db>(env: Env<DB>) {
+    let (locks, both_read) = (env.locker().await, Barrier::new(2));
+    let cross = async |mine, theirs| {
+        let session = locks.with_session(async |session| {
+            session.lock_shared("both").await?;
+            session.lock_shared(mine).await?;
+            both_read.wait().await;
+            Ok::<_, Error>(session.lock(theirs).await?)
+        });
+        session.await
+    };
+    let outcomes = tokio::join!(cross("a", "b"), cross("b", "a"));
+    let ((Ok(_), victim) | (victim, Ok(_))) = outcomes else {
+        panic!("{outcomes:?}");
+    };
+    assert_code(victim, "LOCK_DEADLOCK");
+}
+
+async fn a_failed_batch_leaves_earlier_readers_their_lock(env: Env<Postgres>) {
+    let (locks, rival) = env.pair().await;
+    let reader = locks.acquire_shared("name").await.unwrap();
+    env.run("ALTER TABLE fenced_lock_state RENAME TO aside")
+        .await;
+    assert_code(locks.acquire_shared("name").await, "LOCK_BACKEND_FAILED");
+    env.run("ALTER TABLE aside RENAME TO fenced_lock_state")
+        .await;
+    assert!(is_held(&rival, "name").await);
+    reader.release().await.unwrap();
+    assert!(!is_held(&rival, "name").await);
+}
+
+/// The second writer is queued before the readers that have no connection could poll their way in.
+async fn many_readers_go_in_together_through_one_place_in_the_queue(env: Env<Postgres>) {
+    let (first, second) = env.pair().await;
+    let locks = env.builder().max_connections(2).connect().await.unwrap();
+    let writer = first.acquire("name").await.unwrap();
+    let (readers, last) = tokio::join!(
+        async {
+            let readers = join_all((0..20).map(|_| locks.acquire_shared("name"))).await;
+            Vec::from_iter(readers.into_iter().map(|reader| reader.unwrap().fence()))
+        },
+        async {
+            env.queued(1).await;
+            let (last, ()) = tokio::join!(grant(&second, "name"), async {
+                env.queued(2).await;
+                writer.release().await.unwrap();
+            });
+            last.unwrap()
+        }
+    );
+    // A turn can put the readers behind the second writer, but never on both sides of it.
+    let before = readers.iter().filter(|reader| **reader < last).count();
+    assert!([0, 20].contains(&before), "{before}");
+}
+
+async fn a_shared_lock_is_refused(env: Env<MySql>) {
+    let locks = env.locker().await;
+    let transaction = locks.with_transaction(async |tx| {
+        assert_code(tx.lock_shared("name").await, "LOCK_UNSUPPORTED");
+        Ok::<_, Error>(tx.lock("name").await?)
+    });
+    transaction.await.unwrap();
+}
