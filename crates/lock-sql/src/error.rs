@@ -72,6 +72,11 @@ pub(crate) fn pool_closed() -> Cause {
     Cause::from(sqlx::Error::PoolClosed).permanent()
 }
 
+pub(crate) fn deadlock(name: &str, cause: impl Into<Cause>) -> LockError {
+    let (name, source) = (name.to_owned(), cause.into());
+    LockError::Deadlock { name, source }
+}
+
 /// Turns sqlx's error into the failure of `operation`.
 pub(crate) fn failed<'a>(
     operation: &'static str,

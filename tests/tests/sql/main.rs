@@ -69,4 +69,5 @@ mod settings;
 mod shared;
 mod silence;
 mod sqlite;
+mod standstills;
 mod transactions;

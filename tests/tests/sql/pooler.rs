@@ -248,3 +248,30 @@ async fn a_nested_transactions_lock_is_refused(env: Env<Postgres>) {
     transaction.await.unwrap();
     assert_eq!(env.log().await, [1]);
 }
+
+mod rerouted {
+    use super::*;
+    on!(pgbouncer: a_waiter_takes_no_session_lock_through_a_new_pooler, nor_does_a_session);
+}
+
+async fn a_waiter_takes_no_session_lock_through_a_new_pooler(env: Env<Postgres>) {
+    let (proxy, proxied) = env.direct().proxied().await;
+    let (locks, rival) = (proxied.locker().await, env.direct().locker().await);
+    // Open connections stay, as after a change of DNS.
+    proxy.redirect(env.database().port());
+    let first = rival.acquire("name").await.unwrap();
+    let (lease, ()) = tokio::join!(locks.acquire("name"), async {
+        env.direct().someone_waits().await;
+        first.release().await.unwrap();
+    });
+    assert!(is_held(&env.locker().await, "name").await);
+    lease.unwrap().release().await.unwrap();
+}
+
+async fn nor_does_a_session(env: Env<Postgres>) {
+    let (proxy, proxied) = env.direct().proxied().await;
+    let locks = proxied.locker().await;
+    proxy.redirect(env.database().port());
+    proxy.cut();
+    assert_code(grant_in_session(&locks, "name").await, "LOCK_UNSUPPORTED");
+}

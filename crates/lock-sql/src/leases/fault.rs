@@ -44,7 +44,6 @@ impl Fault {
     }
 
     /// The server's refusal, if that is what this is.
-    #[cfg(feature = "mysql")]
     pub(crate) fn statement(&self) -> Option<&sqlx::Error> {
         match self {
             Self::Statement(cause) => cause.downcast_ref(),

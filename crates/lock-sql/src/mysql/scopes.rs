@@ -220,12 +220,11 @@ impl LockSql<MySql> for MyScopes {
             Ok(_) => Ok(Record::Raised),
             // It may be the whole table that is locked, by a backup.
             Err(fault) if fault.statement().is_some_and(is_row_locked) => {
-                let found = driver.query(self.find(access.resource)).await?;
-                Ok(if found.len() == 0 {
-                    Record::Absent
-                } else {
-                    Record::Pending
-                })
+                match driver.query(self.find(access.resource)).await {
+                    Ok(found) if found.len() == 0 => Ok(Record::Absent),
+                    Err(fault) if !fault.statement().is_some_and(is_row_locked) => Err(fault),
+                    _ => Ok(Record::Pending),
+                }
             }
             Err(fault) => Err(fault),
         }

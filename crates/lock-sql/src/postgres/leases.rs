@@ -1,7 +1,10 @@
 //! Leases as session locks, on a connection straight to the server.
 
 use std::{
-    sync::{Arc, LazyLock},
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     time::{Duration, Instant},
 };
 
@@ -34,6 +37,8 @@ pub(super) struct Shared {
     pub(super) defaults: Defaults,
     pub(super) timeout: Duration,
     pub(super) counter: Counter,
+    /// It never goes back to false: what is safe behind a pooler is safe without one.
+    pub(super) is_pooled: AtomicBool,
 }
 
 /// The row of [`fences::step`].
@@ -50,6 +55,10 @@ pub(super) type StepRow = (
 );
 
 impl Shared {
+    pub(super) fn is_pooled(&self) -> bool {
+        self.is_pooled.load(SeqCst)
+    }
+
     /// The settings of a connection of the locker's own, for the `extent` `SESSION` or `LOCAL`.
     pub(super) fn settings(&self, conn: &PgConnection, extent: &str) -> String {
         // Only the ceiling has to be durable, and a stuck statement must not outlast the deadline.

@@ -144,19 +144,20 @@ fn choose(
     wanted: Option<&str>,
     default: &str,
 ) -> Result<Choice, String> {
-    let label = hex::encode(&Sha256::digest(namespace)[..8]);
-    let lists_us = |set: &Found| {
+    let label = |namespace: &str| hex::encode(&Sha256::digest(namespace)[..8]);
+    let lists = |set: &Found, namespace: &str| {
         set.namespaces
             .as_ref()
-            .is_some_and(|list| list.contains(&label))
+            .is_some_and(|list| list.contains(&label(namespace)))
     };
+    let (lists_us, label) = (|set: &Found| lists(set, namespace), label(namespace));
     // Earlier releases use `public` and have no namespace, so nothing else can serve that.
     let is_public = |set: &Found| set.schema == PUBLIC;
     let preferences: [&dyn Fn(&Found) -> bool; 4] = [
         &|set| is_public(set) && namespace.is_empty(),
         &lists_us,
         &is_public,
-        &|set| set.namespaces.is_none(),
+        &|set| set.namespaces.is_none() || lists(set, ""),
     ];
     let serving = |serves: &&dyn Fn(&Found) -> bool| {
         let sets: Vec<_> = found.iter().filter(|set| serves(set)).collect();
@@ -177,7 +178,7 @@ fn choose(
         ([set], _) => Ok(Choice {
             schema: set.schema.clone(),
             comment: None,
-            is_private: set.namespaces.is_some(),
+            is_private: lists_us(set),
         }),
         ([], _) => {
             let schema = wanted.unwrap_or(default);
@@ -326,6 +327,17 @@ mod tests {
             start(&[("m", Some("a")), ("n", Some("a")), ("n", Some("b"))]),
             "a a !"
         );
+    }
+
+    #[test]
+    fn a_set_that_serves_the_empty_namespace_is_common() {
+        let lockers = [
+            ("m", Some("a")),
+            ("", Some("a")),
+            ("k", None),
+            ("k", Some("b")),
+        ];
+        assert_eq!(start(&lockers), "a a a !");
     }
 
     #[test]

@@ -16,7 +16,7 @@ use super::{
     sql::{self, CLIENT_CHECK, IS_READ_ONLY, bigint, call, fetch, literal, query, spell, tag},
 };
 use crate::{
-    error::{failed, has_code},
+    error::{failed, has_code, is_row_locked},
     leases::{driver::Driver, fault::Fault, rules::Key},
     options::{Isolation, Options},
     rows::{Rows, Unfinished},
@@ -247,13 +247,17 @@ impl LockSql<Postgres> for PgScopes {
         (!self.pooled).then(texts)
     }
 
+    fn needs_fresh_look(&self, position: Position) -> bool {
+        position == Position::Session && !self.pooled
+    }
+
     async fn try_lock(
         &self,
         conn: &mut PgConnection,
         attempt: &Attempt<'_>,
     ) -> Result<Option<Stamp>, LockFailure> {
         let refuses_snapshot = match attempt.request.position {
-            Position::Session if self.pooled => {
+            Position::Session if self.shared.is_pooled() => {
                 let why =
                     "a transaction-mode pooler keeps no session; use a lease or a transaction";
                 return Err(unsupported("a session's lock", why));
@@ -392,7 +396,28 @@ impl LockSql<Postgres> for PgScopes {
     }
 
     async fn raise_aside(&self, driver: &Arc<Driver>, access: Access) -> Result<Record, Fault> {
-        let row = driver.query(self.try_raise(access)).await?;
+        let table = &self.shared.objects.resource;
+        let raise = format!(
+            "LOCK {table} IN ROW EXCLUSIVE MODE NOWAIT; {}",
+            self.try_raise(access)
+        );
+        let is_locked = |fault: &Fault| fault.statement().is_some_and(is_row_locked);
+        let row = match driver.query(raise).await {
+            // The whole table is locked, as by a backup.
+            Err(fault) if is_locked(&fault) => {
+                let id = bytea(access.resource);
+                driver
+                    .query(format!(
+                        "SELECT false, EXISTS (SELECT FROM {table} WHERE id = {id})"
+                    ))
+                    .await
+            }
+            row => row,
+        };
+        if row.as_ref().is_err_and(is_locked) {
+            return Ok(Record::Pending);
+        }
+        let row = row?;
         Ok(match (row.is_true(0, 0), row.is_true(0, 1)) {
             (true, _) => Record::Raised,
             (false, true) => Record::Pending,

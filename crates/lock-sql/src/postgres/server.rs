@@ -1,10 +1,7 @@
 //! One locker's view of its PostgreSQL server.
 
 use std::{
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    sync::{Arc, Mutex, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
@@ -42,8 +39,6 @@ pub(super) struct Pg {
     shared: Arc<Shared>,
     /// For scopes that are direct, and behind a pooler.
     scopes: [Arc<PgScopes>; 2],
-    /// It never goes back to false: what is safe behind a pooler is safe without one.
-    is_pooled: AtomicBool,
     /// The connection that was inspected, until it becomes the primary.
     first: Mutex<Option<PgConnection>>,
 }
@@ -74,6 +69,7 @@ impl Inspected<Postgres> for Pg {
                 defaults: Defaults::read(&mut conn).await?,
                 timeout: options.session_timeout,
                 counter: Counter::default(),
+                is_pooled: is_pooled.into(),
             });
             Ok(Self {
                 scopes: [false, true]
@@ -81,14 +77,13 @@ impl Inspected<Postgres> for Pg {
                 pool,
                 options,
                 shared,
-                is_pooled: is_pooled.into(),
                 first: Mutex::new(Some(conn)),
             })
         })
     }
 
     fn is_pooled(&self) -> bool {
-        self.is_pooled.load(SeqCst)
+        self.shared.is_pooled()
     }
 
     fn scope_sql(&self) -> Arc<dyn LockSql<Postgres>> {
@@ -109,7 +104,20 @@ impl Pg {
         }
         if self.options.pooled.is_none() && !self.is_pooled() {
             let is_pooled = setup::is_pooled(&mut conn, &self.pool).await?;
-            self.is_pooled.fetch_or(is_pooled, SeqCst);
+            self.shared.is_pooled.fetch_or(is_pooled, SeqCst);
+        }
+        Ok(conn)
+    }
+
+    /// While the primary is direct, no other connection may lead to a pooler.
+    async fn open_further(&self) -> Result<PgConnection, Fault> {
+        let mut conn = connect::open(&self.pool, false).await?;
+        let is_unsure = self.options.pooled.is_none() && !self.is_pooled();
+        if is_unsure
+            && setup::may_be_pooled(&mut conn).await?
+            && setup::is_pooled(&mut conn, &self.pool).await?
+        {
+            return Err(Fault::moved());
         }
         Ok(conn)
     }
@@ -141,7 +149,7 @@ impl Server for Pg {
         let conn = match first {
             Some(conn) => conn,
             None if primary => self.reconnect().await?,
-            None => connect::open(&self.pool, false).await?,
+            None => self.open_further().await?,
         };
         let shared = Arc::clone(&self.shared);
         Ok(match self.is_pooled() {

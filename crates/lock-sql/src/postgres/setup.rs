@@ -92,6 +92,14 @@ fn imitation(version: &str) -> Option<&'static str> {
     version.contains("CockroachDB").then_some(why)
 }
 
+/// A quick look that needs no second connection. sqlx sends these settings as it logs in, and a
+/// pooler that shares backends has to make them later.
+pub(super) async fn may_be_pooled(conn: &mut PgConnection) -> sqlx::Result<bool> {
+    let sent = "SELECT count(*) FROM pg_settings
+        WHERE name IN ('DateStyle', 'TimeZone', 'client_encoding') AND source = 'client'";
+    Ok(query(conn, sent).await?.int(0, 0)? < 3)
+}
+
 /// Whether a pooler moves clients between backends, so that two of them would win one session lock.
 ///
 /// This sets nothing and prepares no statement, since both would stay behind on a shared backend.

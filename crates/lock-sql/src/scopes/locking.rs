@@ -14,16 +14,20 @@ use super::{
     pool_share::MakeWay,
     scope::{Held, Raised, Scope, State},
 };
-use crate::{clock::Clock, error::failed, mode::Mode};
+use crate::{
+    clock::Clock,
+    error::{deadlock, failed, has_code},
+    mode::Mode,
+};
 
 impl<DB: Database> Level<'_, DB> {
     pub(super) async fn lock(&mut self, name: &str, mode: Mode, wait: Duration) -> Result<Fence> {
         check_name(name)?;
         if self.held(name).is_some() {
-            return Err(LockError::Deadlock {
-                name: name.to_owned(),
-                source: Cause::from("this connection already holds it").permanent(),
-            });
+            return Err(deadlock(
+                name,
+                Cause::from("this connection already holds it").permanent(),
+            ));
         }
         let fence = self.take(name, mode, wait).await?;
         fence.ok_or_else(|| LockError::timed_out(name, wait))
@@ -91,13 +95,26 @@ impl<DB: Database> Scope<DB> {
         request: &LockRequest<'_>,
         depth: usize,
     ) -> Result<Option<Fence>, LockFailure> {
-        let Some((fence, record)) = self.wait(request).await? else {
-            return Ok(None);
-        };
-        let (locks, clock) = (&mut *self.locks, &self.context.clock);
-        let Some(settled) = settle(locks, &mut self.conn, request, fence, record, clock).await?
-        else {
-            return Ok(None);
+        let (fence, record, settled) = loop {
+            let Some((fence, record)) = self.wait(request).await? else {
+                return Ok(None);
+            };
+            let (locks, clock) = (&mut *self.locks, &self.context.clock);
+            let holds_nothing =
+                self.held.is_empty() && (self.is_fresh || request.position == Position::Session);
+            match settle(locks, &mut self.conn, request, fence, record, clock).await? {
+                Some(settled) => break (fence, record, settled),
+                None if request.time_left(clock.now()).is_zero() => return Ok(None),
+                // Whoever has the record may be waiting for the name, which it can now have.
+                None if holds_nothing => {}
+                None => {
+                    return Err(deadlock(
+                        request.name,
+                        "an open transaction keeps its fence record",
+                    )
+                    .into());
+                }
+            }
         };
         let record = match (record, settled) {
             (_, Record::Absent) => Raised::No,
@@ -164,7 +181,8 @@ impl<DB: Database> Scope<DB> {
 }
 
 /// Raises the record of a name that has just been granted, if that is still to do. It is locked
-/// while an earlier holder's transaction is open; if that outlasts the wait, the name is given back.
+/// while an earlier holder's transaction is open. If that outlasts the wait, or the database's own
+/// limit on one, the name is given back.
 pub(super) async fn settle<DB: Database>(
     locks: &mut dyn Locks<DB>,
     conn: &mut DB::Connection,
@@ -175,12 +193,14 @@ pub(super) async fn settle<DB: Database>(
 ) -> Result<Option<Record>, LockFailure> {
     while record == Record::Pending {
         let (dialect, left) = (locks.dialect(), request.time_left(clock.now()));
-        let resource = dialect.resource(request.name);
         // Only in the server's own wait can it see a deadlock.
-        let raised = dialect.raise(conn, Access { resource, fence }, left > FOREVER / 2);
-        let raised = raised.await.map_err(failed("lock", request.name));
-        record = raised.map_err(LockFailure::Broken)?;
-        if record == Record::Pending && left.is_zero() {
+        let (resource, waits) = (dialect.resource(request.name), left > FOREVER / 2);
+        let raised = dialect.raise(conn, Access { resource, fence }, waits).await;
+        record = raised.map_err(|error| match has_code(&error, "40P01") {
+            true => LockFailure::Broken(deadlock(request.name, error)),
+            false => LockFailure::Broken(failed("lock", request.name)(error)),
+        })?;
+        if record == Record::Pending && (waits || left.is_zero()) {
             let freed = locks.unlock(conn, &[request.name]).await;
             return freed.map(|()| None).map_err(LockFailure::Broken);
         } else if record == Record::Pending {

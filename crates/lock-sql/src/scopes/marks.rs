@@ -35,13 +35,24 @@ pub(super) async fn raise<DB: Database>(
         dialect.check(conn, Access { resource, fence }, true).await,
     )?;
 
-    // The lowest number stands for no mark.
-    let fence = Fence::try_from(mark.map_or(1, Mark::get)).map_err(sqlx::Error::decode)?;
     let resource = id(MARK);
-    let stored = dialect
-        .check(conn, Access { resource, fence }, true)
-        .await?;
-    Ok(Mark::new(stored).filter(|_| stored > 1))
+    let stored = match mark {
+        Some(mark) => {
+            let fence = Fence::try_from(mark.get()).map_err(sqlx::Error::decode)?;
+            dialect
+                .check(conn, Access { resource, fence }, true)
+                .await?
+        }
+        None => match dialect
+            .query(conn, dialect.lock_records(&[Access { resource, fence }]))
+            .await?
+        {
+            rows if rows.len() == 0 => return Ok(None),
+            rows => rows.int(0, 0)?,
+        },
+    };
+    let damaged = || LockError::backend_failed("the mark", lease.name(), "it is not positive");
+    Ok(Some(Mark::new(stored).ok_or_else(damaged)?))
 }
 
 pub(super) fn failure(error: Error, name: &str) -> LockError {

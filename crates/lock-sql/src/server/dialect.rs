@@ -22,6 +22,11 @@ pub(crate) trait LockSql<DB: Database>: Dialect<DB> {
 
     fn session(&self, scope: Token) -> Option<[String; 2]>;
 
+    /// Whether the locker must first find out, by reconnecting if need be, that no pooler has come.
+    fn needs_fresh_look(&self, _: Position) -> bool {
+        false
+    }
+
     async fn try_lock(
         &self,
         conn: &mut DB::Connection,

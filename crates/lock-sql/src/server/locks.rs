@@ -96,7 +96,11 @@ impl<DB: Database> ServerLocks<DB> {
             Some((fence, is_recorded)) => (fence, Some(is_recorded)),
             None => {
                 // On the locker's connection, since a draw is not durable until it commits.
-                let fence = driver.draw().await.map_err(refused)?;
+                let patience = request.time_left(clock.now()).max(PATIENCE);
+                let fence = clock.within(patience, driver.draw()).await;
+                let fence = fence
+                    .unwrap_or_else(|| Err(Fault::silent()))
+                    .map_err(refused)?;
                 // Had this connection died first, a successor could have drawn a lower fence.
                 let confirmed = clock
                     .within(PATIENCE, self.sql.confirm(conn, wait.attempt))
@@ -143,13 +147,20 @@ impl<DB: Database> ServerLocks<DB> {
         operation: &'static str,
         free: bool,
     ) -> Result<()> {
+        let names: Vec<_> = names
+            .iter()
+            .filter(|name| self.held.contains_key(**name))
+            .collect();
+        if names.is_empty() {
+            return Ok(());
+        }
         let keys: Vec<_> = names.iter().map(|name| self.key(name)).collect();
         let (were_held, otherwise) = match self.sql.held(conn, &keys, free).await {
             Ok(were_held) => (were_held, Loss::Released),
             Err(_) => (Vec::new(), Loss::ConnectionLost),
         };
         let mut outcome = Ok(());
-        for (index, name) in names.iter().enumerate() {
+        for (index, name) in names.into_iter().enumerate() {
             let was_held = were_held.get(index) == Some(&true);
             if (free || !was_held)
                 && let Some(Held { tenure, .. }) = self.held.remove(*name)
@@ -230,6 +241,12 @@ impl<DB: Database> Locks<DB> for ServerLocks<DB> {
         self.driver
             .check_open()
             .map_err(|fault| fault.into_error("lock", name))?;
+        if self.held.is_empty() && self.sql.needs_fresh_look(request.position) {
+            self.driver
+                .ping()
+                .await
+                .map_err(|fault| fault.into_error("lock", name))?;
+        }
         let needs_room_now = request.deadline.is_none() && request.position.takes_room();
         let slot = needs_room_now.then(|| self.driver.room.try_take(name));
         let mut slot = slot.transpose()?;
@@ -245,6 +262,11 @@ impl<DB: Database> Locks<DB> for ServerLocks<DB> {
             }
         };
         let refusal = match self.admit(conn, &wait, &mut slot, stamp).await {
+            // The library never sees the end of a lock that takes no room, so it keeps nothing of it.
+            Ok(Some((fence, record))) if slot.is_none() => {
+                self.events().granted(name, fence, waited.elapsed());
+                return Ok(Outcome::Granted(fence, record));
+            }
             Ok(Some((fence, record))) => {
                 let name = Arc::from(name);
                 let held = Held {
@@ -261,6 +283,7 @@ impl<DB: Database> Locks<DB> for ServerLocks<DB> {
                 return Ok(Outcome::Granted(fence, record));
             }
             Err(broken @ LockFailure::Broken(_)) => return Err(broken),
+            refusal if !request.position.takes_room() => return refusal.map(|_| Outcome::TimedOut),
             refusal => refusal,
         };
         let freed = self

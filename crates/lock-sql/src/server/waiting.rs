@@ -8,15 +8,17 @@ use sqlx::Database;
 
 use super::dialect::{Attempt, LockSql, Stamp, Waited};
 use crate::{
-    leases::{dialect::IndexBuilds, driver::Driver, fault::Fault},
+    error,
+    leases::{dialect::IndexBuilds, driver::Driver, fault::Fault, rules::LONGEST_LOAN},
     options::PATIENCE,
     scopes::dialect::{LockFailure, Outcome},
     token::Token,
 };
 
-/// Two waits that start together can both be refused, and a wait can be caught with an index build
-/// that it is about to make way for. A cycle that is reported twice is real.
-const DEADLOCK_REPORTS: usize = 2;
+/// A cycle is real only if it lasts. Two waits that start together can both be refused, and a wait
+/// can be caught with an index build that it is about to make way for, or with a connection that
+/// is lent to a waiter.
+const REAL_DEADLOCK: Duration = LONGEST_LOAN.saturating_add(Duration::from_millis(200));
 /// How often a transaction tries for its name while it must not block.
 const POLL: Duration = Duration::from_millis(50);
 /// So many polls in a row may hold up an index build, in case the name is about to come.
@@ -51,7 +53,8 @@ impl<DB: Database> Wait<'_, DB> {
         conn: &mut DB::Connection,
         mut stop: BoxFuture<'_, ()>,
     ) -> Result<Result<Stamp, Outcome>, LockFailure> {
-        let (clock, mut reports) = (&self.driver.clock, 0);
+        // When a deadlock was first reported, and how long the server took to see it.
+        let (clock, mut suspected) = (&self.driver.clock, None);
         loop {
             let (began, left) = (clock.now(), self.attempt.request.time_left(clock.now()));
             if left.is_zero() {
@@ -68,13 +71,18 @@ impl<DB: Database> Wait<'_, DB> {
                         return Ok(Ok(stamp));
                     }
                 }
-                (Waited::Deadlock(_), None) if reports + 1 < DEADLOCK_REPORTS => reports += 1,
-                (Waited::Deadlock(cause), None) => return Err(self.deadlock(cause)),
+                (Waited::Deadlock(cause), None) => {
+                    let (now, took) = (clock.now(), clock.now() - began);
+                    suspected.take_if(|(_, first)| took > *first + REAL_DEADLOCK / 2);
+                    if now - suspected.get_or_insert((now, took)).0 >= REAL_DEADLOCK {
+                        return Err(self.deadlock(cause));
+                    }
+                }
                 (Waited::Ended, None) if clock.now() - began < limit.mul_f32(0.9) => {
                     let cause = "the wait was cancelled on the server";
                     return Err(LockError::backend_failed("lock", self.name(), cause).into());
                 }
-                (Waited::Ended, None) => reports = 0,
+                (Waited::Ended, None) => suspected = None,
             }
         }
     }
@@ -102,7 +110,11 @@ impl<DB: Database> Wait<'_, DB> {
         };
         let wait = driver.interruptible(token, self.sql.wait(conn, self.attempt, limit), stop);
         let unfinished = InterruptOnDrop(driver, token);
-        let waited = driver.clock.within(limit + PATIENCE, wait).await;
+        let waited = tokio::select! {
+            biased;
+            waited = driver.clock.within(limit + PATIENCE, wait) => waited,
+            closed = driver.until_closed() => return Err(self.broken(closed)),
+        };
         std::mem::forget(unfinished);
         let (waited, stopped) = waited.ok_or_else(|| self.broken(Fault::silent()))?;
         Ok((waited.map_err(|error| self.broken(error.into()))?, stopped))
@@ -136,8 +148,7 @@ impl<DB: Database> Wait<'_, DB> {
     }
 
     fn deadlock(&self, cause: impl Into<Cause>) -> LockFailure {
-        let (name, source) = (self.name().to_owned(), cause.into());
-        LockError::Deadlock { name, source }.into()
+        error::deadlock(self.name(), cause).into()
     }
 
     pub(super) fn broken(&self, fault: Fault) -> LockFailure {

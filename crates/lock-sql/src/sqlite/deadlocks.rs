@@ -5,9 +5,9 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use lock_core::{LockError, Result};
+use lock_core::Result;
 
-use crate::{mode::Mode, sync::lock};
+use crate::{error::deadlock, mode::Mode, sync::lock};
 
 #[derive(Default)]
 pub(super) struct Waits(Mutex<BTreeMap<usize, Arc<Wait>>>);
@@ -29,10 +29,10 @@ impl Waits {
         let mut reached = vec![&wait];
         while let Some(waiter) = reached.pop() {
             if waiter.is_behind(&wait) {
-                return Err(LockError::Deadlock {
-                    name: wait.wanted.0.clone(),
-                    source: "its holder waits for a lock of this scope".into(),
-                });
+                return Err(deadlock(
+                    &wait.wanted.0,
+                    "its holder waits for a lock of this scope",
+                ));
             }
             reached.extend(unvisited.extract_if(.., |other| waiter.is_behind(other)));
         }

@@ -1,6 +1,6 @@
 //! A scope's locks, which are leases, and its SQL.
 
-use std::{collections::BTreeMap, future::pending};
+use std::{collections::BTreeMap, future::pending, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
@@ -27,6 +27,9 @@ use crate::{
     },
 };
 
+/// How long a transaction keeps a name while it waits for the database's lock.
+const STEP_IN: Duration = Duration::from_millis(250);
+
 pub(super) struct SqliteLocks {
     leases: SqliteLeases,
     held: BTreeMap<String, (Box<dyn Lease>, Slot, Mode)>,
@@ -47,7 +50,7 @@ impl SqliteLocks {
     async fn wait(
         &self,
         request: &LockRequest<'_>,
-        stop: BoxFuture<'_, ()>,
+        stop: &mut BoxFuture<'_, ()>,
     ) -> Result<Result<(Box<dyn Lease>, Slot), Outcome>> {
         let held = self.held.iter().map(|(name, held)| (name.clone(), held.2));
         let (held, wanted) = (held.collect(), (request.name.to_owned(), request.mode));
@@ -97,32 +100,40 @@ impl Locks<Sqlite> for SqliteLocks {
         &mut self,
         conn: &mut SqliteConnection,
         request: &LockRequest<'_>,
-        stop: BoxFuture<'_, ()>,
+        mut stop: BoxFuture<'_, ()>,
     ) -> Result<Outcome, LockFailure> {
-        let broken = |error| LockFailure::Broken(failed("lock", request.name)(error));
-        let granted = match (
-            self.leases.try_once(request.name, request.mode).await,
-            request.deadline,
-        ) {
-            (Ok(Some(granted)), _) => Ok(granted),
-            (Ok(None), None) => Err(Outcome::TimedOut),
-            (Ok(None) | Err(LockError::AtCapacity { .. }), Some(_)) => {
-                // The holder may need to write, so a transaction that has done nothing steps aside.
-                // A deferred one takes no lock, and still catches the work's writes if this is dropped.
-                let steps_aside = request.position == Position::FreshTransaction;
-                if steps_aside {
-                    query(conn, "ROLLBACK; BEGIN").await.map_err(broken)?;
-                }
-                let waited = self.wait(request, stop).await;
-                if steps_aside {
-                    // A write that changes nothing takes the database's lock, and waits for it.
-                    query(conn, "UPDATE fenced_lock_state SET id = id WHERE 0")
-                        .await
-                        .map_err(broken)?;
-                }
-                waited?
+        let granted = loop {
+            match (
+                self.leases.try_once(request.name, request.mode).await,
+                request.deadline,
+            ) {
+                (Ok(Some(granted)), _) => break Ok(granted),
+                (Ok(None), None) => break Err(Outcome::TimedOut),
+                (Ok(None) | Err(LockError::AtCapacity { .. }), Some(_)) => {}
+                (Err(error), _) => return Err(error.into()),
             }
-            (Err(error), _) => return Err(error.into()),
+            if request.position != Position::FreshTransaction {
+                break self.wait(request, &mut stop).await?;
+            }
+            // The holder may need to write, so a transaction that has done nothing steps aside.
+            // A deferred one takes no lock, and still catches the work's writes if this is dropped.
+            let broken = |error| LockFailure::Broken(failed("lock", request.name)(error));
+            query(conn, "ROLLBACK; BEGIN").await.map_err(broken)?;
+            let mut waited = Some(self.wait(request, &mut stop).await);
+            // A write that changes nothing takes the database's lock, and waits for it.
+            let mut step_in = query(conn, "UPDATE fenced_lock_state SET id = id WHERE 0");
+            let stepped_in = match timeout(STEP_IN, &mut step_in).await {
+                Ok(stepped_in) => stepped_in,
+                Err(_) => {
+                    // The transaction that has the database may be waiting for this name.
+                    waited.take_if(|waited| matches!(waited, Ok(Ok(_))));
+                    step_in.await
+                }
+            };
+            stepped_in.map_err(broken)?;
+            if let Some(waited) = waited {
+                break waited?;
+            }
         };
         Ok(granted.map_or_else(
             |outcome| outcome,

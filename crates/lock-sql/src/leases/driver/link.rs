@@ -25,6 +25,11 @@ use crate::{
 /// How long a connection gets to say goodbye.
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 
+/// A query that is refused after this long has been waiting for a lock.
+const STUCK: Duration = Duration::from_millis(200);
+/// How long a new connection gets to show that the server is there.
+const SIGN_OF_LIFE: Duration = Duration::from_secs(2);
+
 pub(super) struct Link {
     id: LinkId,
     pub(super) deadline: Deadline,
@@ -148,23 +153,35 @@ async fn run_batch(
     conn: &mut dyn Connection,
     batch: Batch,
 ) -> Result<Reply, Fault> {
+    let (began, mut stuck) = (Instant::now(), None);
     for (id, sql) in &batch.queries {
-        let result = match conn.query(sql).await {
-            Ok(rows) => Ok((None, rows)),
-            Err(refusal @ Fault::Statement(_)) => Err(refusal),
-            Err(fault) => return Err(fault),
+        let result = match stuck.clone() {
+            Some(refusal) => Err(refusal),
+            None => conn.query(sql).await,
         };
+        match &result {
+            // Each of the others could wait as long for the same table, and outlast the deadline.
+            Err(Fault::Statement(_)) if began.elapsed() > STUCK => stuck = result.clone().err(),
+            Ok(_) | Err(Fault::Statement(_)) => {}
+            Err(fault) => return Err(fault.clone()),
+        }
         let reply = lock(&driver.state).calls.remove(id);
-        drop(reply.map(|reply| reply.send(result)));
+        drop(reply.map(|reply| reply.send(result.map(|rows| (None, rows)))));
     }
-    conn.batch(&batch).await
+    let before = began.elapsed();
+    let reply = conn.batch(&batch).await?;
+    Ok(Reply {
+        took: before + reply.took,
+        ..reply
+    })
 }
 
 impl Driver {
-    /// A server that is only out of connections may still be serving the scopes.
-    async fn tell_scopes_if_silent(self: Arc<Self>) {
+    /// A server that is only slow or out of connections, or a pooler that is out of backends, may
+    /// still be serving the scopes.
+    pub(super) async fn tell_scopes_if_silent(self: Arc<Self>) {
         let has_scopes = lock(&self.state).rules.has_scopes();
-        if has_scopes && !self.server.answers().await {
+        if has_scopes && timeout(SIGN_OF_LIFE, self.server.answers()).await != Ok(true) {
             let silence = std::mem::take(&mut lock(&self.state).silence);
             silence.cancel();
         }

@@ -69,7 +69,7 @@ enum Deferred {
     Send(Arc<Link>),
     Wake(Arc<Link>),
     Close(Arc<Link>),
-    Silence(CancellationToken),
+    Silence,
 }
 
 /// Keeps the primary connected for a scope, until it is dropped.
@@ -152,6 +152,12 @@ impl Driver {
 
     pub(crate) fn holds(&self, key: Key) -> bool {
         lock(&self.state).rules.holds(key)
+    }
+
+    /// Resolves, with the reason, once it is closed.
+    pub(crate) async fn until_closed(&self) -> Fault {
+        self.closed().await;
+        self.check_open().err().unwrap_or_else(Fault::ended)
     }
 
     pub(crate) fn check_open(&self) -> Result<(), Fault> {
@@ -252,7 +258,7 @@ impl Driver {
             }
             Deferred::Send(link) | Deferred::Wake(link) => link.task.wake(),
             Deferred::Close(link) => link.close(),
-            Deferred::Silence(token) => token.cancel(),
+            Deferred::Silence => self.spawn(Arc::clone(self).tell_scopes_if_silent()),
         }
     }
 }
@@ -266,7 +272,11 @@ impl State {
                 self.links.insert(id, Arc::clone(&link));
                 Some(Deferred::Start(link, primary))
             }
-            Effect::Send(id, job) => {
+            Effect::Send(id, mut job) => {
+                // A query that was answered before its connection ended must not run again.
+                if let Job::Batch(batch) = &mut job {
+                    batch.queries.retain(|(id, _)| self.calls.contains_key(id));
+                }
                 let (link, is_batch) = (link(id)?, matches!(job, Job::Batch(_)));
                 link.post(job);
                 Some(if is_batch {
@@ -283,7 +293,7 @@ impl State {
                 None
             }
             Effect::Close(id) => self.links.remove(&id).map(Deferred::Close),
-            Effect::Silent => Some(Deferred::Silence(std::mem::take(&mut self.silence))),
+            Effect::Silent => Some(Deferred::Silence),
             Effect::Waiting(id) => self.tell(id, Progress::Waiting),
             Effect::Busy(id) => self.tell(id, Progress::Busy),
             Effect::Won(id, link, fence) => {

@@ -111,9 +111,7 @@ impl Rules {
             self.failed(id, Fault::silent(), now);
             if is_silent {
                 self.give_up(Fault::silent(), now);
-                // A pooler with no backend to spare is silent too, and its clients may be well.
-                self.effects
-                    .extend((!self.limits.pooled).then_some(Effect::Silent));
+                self.effects.push(Effect::Silent);
             }
         }
     }
@@ -137,13 +135,13 @@ impl Rules {
 
         let outcome = match answer {
             Answer::Done { won, fence } => {
-                self.delayed_since.take_if(|_| fence.is_some());
+                self.delayed.take_if(|_| fence.is_some());
                 Some(Ok((won, *fence)))
             }
             Answer::Delayed(fault) => self.delay(now).then_some(Err(fault)),
             Answer::Refused(fault) => Some(Err(fault)),
         };
-        self.calls_retried &= batch.calls.is_empty();
+        self.calls_retried &= self.primary != Some(link);
         for (id, call) in batch.calls {
             match (call, outcome) {
                 (Call::Query(_), _) => {}
@@ -169,9 +167,12 @@ impl Rules {
 
     /// Notes a delay, and says whether it has gone on for too long.
     fn delay(&mut self, now: Instant) -> bool {
-        let since = *self.delayed_since.get_or_insert(now);
-        let too_long = now - since >= LONGEST_DELAY;
-        self.delayed_since.take_if(|_| too_long);
+        let earlier = self
+            .delayed
+            .filter(|(_, last)| now - *last < LONGEST_DELAY / 10);
+        let first = earlier.map_or(now, |(first, _)| first);
+        let too_long = now - first >= LONGEST_DELAY;
+        self.delayed = (!too_long).then_some((first, now));
         too_long
     }
 

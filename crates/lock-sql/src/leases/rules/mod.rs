@@ -25,7 +25,7 @@ use std::{
 };
 
 use lock_core::Loss;
-pub(crate) use plan::SETUP_LIMIT;
+pub(crate) use plan::{LONGEST_LOAN, SETUP_LIMIT};
 pub(crate) use types::{Answer, Batch, Call, Effect, Id, Job, Key, Limits, LinkId};
 use types::{Claim, ClaimState, Link, LinkState};
 use waiters::Waiters;
@@ -50,8 +50,8 @@ pub(crate) struct Rules {
     outage: Option<(Instant, Fault)>,
     /// After a failure, no connection is opened before this, except for a caller that needs it.
     open_after: Instant,
-    /// Since when the fence tables have been locked, as by a backup.
-    delayed_since: Option<Instant>,
+    /// When the fence tables were first and last found locked, as by a backup.
+    delayed: Option<(Instant, Instant)>,
     /// Transactions and sessions, which rely on the primary to notice a silent server.
     scopes: usize,
     life: Life,
@@ -81,7 +81,7 @@ impl Rules {
             primary: None,
             outage: None,
             open_after: now,
-            delayed_since: None,
+            delayed: None,
             scopes: 0,
             life: Life::Open,
             effects: Vec::new(),

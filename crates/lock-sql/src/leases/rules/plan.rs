@@ -32,8 +32,11 @@ const OPENING_GRACE: Duration = Duration::from_millis(500);
 /// A connection that has other uses is lent only if it has been quiet, and its borrower has
 /// waited, for this long.
 const LEND_AFTER: Duration = Duration::from_millis(250);
-/// Nothing can interrupt a wait on the primary, so it must be short.
-const LONGEST_WAIT_ON_PRIMARY: Duration = Duration::from_millis(500);
+/// Nothing can interrupt a wait on the primary. And the server takes a connection that waits with
+/// leases for one client, so that it can see a deadlock where there is none.
+pub(crate) const LONGEST_LOAN: Duration = Duration::from_millis(400);
+/// So that PostgreSQL's next look for a deadlock does not meet the same one.
+const REST_AFTER_LOAN: Duration = Duration::from_millis(2500);
 /// How often to look again at a waiter that is due and cannot be served yet.
 const RECHECK: Duration = Duration::from_millis(25);
 
@@ -66,9 +69,10 @@ impl Rules {
         let turn = self.waiters.next_turn().map(|(at, _)| at);
         let held_up = Some(now).filter(|_| self.limits.pooled && !self.untried.is_empty());
         let retries = [self.waiters.next_poll(), turn, reopen, held_up];
-        let retries = retries.into_iter().flatten();
-        let retries = retries.map(|at| if at > now { at } else { now + RECHECK });
-        links.chain(retries).min()
+        let wakes = links.chain(retries.into_iter().flatten());
+        wakes
+            .map(|at| if at > now { at } else { now + RECHECK })
+            .min()
     }
 
     fn primary_is_due(&self) -> Option<Instant> {
@@ -122,7 +126,7 @@ impl Rules {
                 let batch = self.gather(id, now, room);
                 if !batch.is_empty() || is_due && (is_primary || !is_spare) {
                     self.send_batch(id, batch, now);
-                } else if is_due && self.waiters.len() == 0 {
+                } else if is_due && (self.waiters.len() == 0 || self.free_places() == 0) {
                     self.links.remove(&id);
                     self.effects.push(Effect::Close(id));
                 }
@@ -336,13 +340,15 @@ impl Rules {
             return;
         };
         // The server's timeout does not run during a wait, so this must leave time for a heartbeat.
-        let mut limit = schedule.turn.min(self.limits.session_timeout / 4);
+        let limit = schedule
+            .turn
+            .min(LONGEST_LOAN)
+            .min(self.limits.session_timeout / 4);
         let lender = if self.others().any(|(_, link)| !link.is_opening()) {
             let quiet =
                 |(id, link): &(LinkId, &Link)| self.is_idle(*id) && now >= link.used + LEND_AFTER;
             self.others().find(quiet).map(|(id, _)| id)
         } else {
-            limit = limit.min(LONGEST_WAIT_ON_PRIMARY);
             self.primary.filter(|id| self.is_idle(*id))
         };
         let key = self
@@ -358,6 +364,13 @@ impl Rules {
                 link.lend_after = now + limit * 5;
             }
             self.send_wait(id, claim, limit, now);
+            if let Some(schedule) = self
+                .claims
+                .get_mut(&claim)
+                .and_then(|claim| claim.schedule.as_mut())
+            {
+                schedule.turn_at = now + REST_AFTER_LOAN;
+            }
         }
     }
 }

@@ -337,6 +337,10 @@ impl World {
             .iter()
             .map(|rules| rules.next_wake(self.now))
             .collect();
+        assert!(
+            wakes.iter().flatten().all(|wake| *wake > self.now),
+            "the timer would spin"
+        );
         self.now += TICK;
         for (locker, wake) in wakes.into_iter().enumerate() {
             // The rules are told the time only when they have asked to be.

@@ -97,7 +97,7 @@ pub(crate) enum Effect {
     Renewed(LinkId, Instant),
     /// Always after the end of its leases, so that holders are told before another can get in.
     Close(LinkId),
-    /// The server has stopped answering.
+    /// The primary has stopped answering.
     Silent,
     /// The claim found its key taken, and waits.
     Waiting(Id),

@@ -56,7 +56,9 @@ impl Waiters {
         if had_turn {
             // So those who wait for long holds use two connections at most, however many they are.
             let rest = u32::try_from(self.len() / 2).unwrap_or(u32::MAX);
-            schedule.turn_at = now + schedule.turn * rest.clamp(4, 10_000);
+            schedule.turn_at = schedule
+                .turn_at
+                .max(now + schedule.turn * rest.clamp(4, 10_000));
             schedule.turn = LONGEST_TURN.min(schedule.turn * 2);
         }
         let interval = ((now - schedule.since) / 8).clamp(SHORTEST_POLL, LONGEST_POLL);
