@@ -12,7 +12,8 @@ pub trait OncePer: MarkStore {
     ///
     /// Periods are counted from the Unix epoch on this host's clock, so an hour starts on the hour
     /// and a day at midnight UTC. A run counts for the period in which it was called, however long
-    /// it takes. An error, a lost lock or a crash leaves the period open for the next call.
+    /// it takes. A call that finds its period done just as the next begins counts for the next. An
+    /// error, a lost lock or a crash leaves the period open for the next call.
     ///
     /// ```
     /// # use lock_core::{LockError, OncePer};
@@ -50,31 +51,48 @@ pub trait OncePer: MarkStore {
         E: From<LockError> + Send,
     {
         async move {
-            let period = Period::new(period)?;
-            let called = now()?;
-            let Some(lease) = self.try_acquire(name).await? else {
-                return Ok(None);
-            };
-            let once = async {
-                if let Some(last) = self.read_mark(&*lease).await? {
-                    // The clock is read again, since the backend may have taken long to answer.
-                    period.check_not_ahead(name, last, now()?)?;
-                    if period.number(last) >= period.number(called) {
-                        return Ok(None);
+            let (period, mut work) = (Period::new(period)?, work);
+            loop {
+                let called = now()?;
+                let Some(lease) = self.try_acquire(name).await? else {
+                    return Ok(None);
+                };
+                let once = async {
+                    if let Some(last) = self.read_mark(&*lease).await? {
+                        // The clock is read again, since the backend may have taken long to answer.
+                        period.check_not_ahead(name, last, now()?)?;
+                        if period.number(last) >= period.number(called) {
+                            return Ok::<_, E>(Attempt::AlreadyDone { last, work });
+                        }
                     }
-                }
-                let value = work(lease.fence()).await?;
-                // Work that outlasted its lock has not succeeded, even if nobody took over.
-                lease.extend().await?;
-                self.raise_mark(&*lease, called).await?;
-                Ok(Some(value))
-            };
-            run_under(&[&*lease], once).await
+                    let value = work(lease.fence()).await?;
+                    // Work that outlasted its lock has not succeeded, even if nobody took over.
+                    lease.extend().await?;
+                    self.raise_mark(&*lease, called).await?;
+                    Ok(Attempt::Ran(value))
+                };
+                work = match run_under(&[&*lease], once).await? {
+                    Attempt::Ran(value) => return Ok(Some(value)),
+                    // A period has begun meanwhile. Its callers may have found the lock taken, and
+                    // left its run to this one.
+                    Attempt::AlreadyDone { last, work }
+                        if period.number(last) < period.number(now()?) =>
+                    {
+                        work
+                    }
+                    Attempt::AlreadyDone { .. } => return Ok(None),
+                };
+            }
         }
     }
 }
 
 impl<L: MarkStore + ?Sized> OncePer for L {}
+
+enum Attempt<T, F> {
+    Ran(T),
+    AlreadyDone { last: Mark, work: F },
+}
 
 /// A length of time that is not zero.
 #[derive(Clone, Copy)]

@@ -2,8 +2,11 @@
 
 use std::{future::ready, time::Duration};
 
-use lock_core::{Fence, LockError, Mark, MarkStore, OncePer, Result};
+use async_trait::async_trait;
+use futures_util::future::poll_immediate;
+use lock_core::{Fence, Lease, LockError, Locker, Mark, MarkStore, OncePer, Result};
 use lock_local::LocalLocker;
+use tokio::{sync::SetOnce, time::sleep};
 
 use crate::{code, locker};
 
@@ -63,4 +66,53 @@ async fn work_that_outlasts_its_lock_leaves_the_period_open() {
     assert_eq!(code(outcome), "LOCK_NOT_HELD");
     let lease = locker.acquire("a").await.unwrap();
     assert_eq!(locker.read_mark(&lease).await.unwrap(), None);
+}
+
+/// A store whose reads wait until they are allowed.
+struct SlowReads(LocalLocker, SetOnce<()>);
+
+#[async_trait]
+impl Locker for SlowReads {
+    async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>> {
+        Locker::acquire(&self.0, name).await
+    }
+
+    async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
+        Locker::try_acquire(&self.0, name).await
+    }
+}
+
+#[async_trait]
+impl MarkStore for SlowReads {
+    async fn read_mark(&self, lease: &dyn Lease) -> Result<Option<Mark>> {
+        self.1.wait().await;
+        self.0.read_mark(lease).await
+    }
+
+    async fn raise_mark(&self, lease: &dyn Lease, mark: Mark) -> Result<()> {
+        self.0.raise_mark(lease, mark).await
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_only_looks_as_a_period_begins_does_not_cost_it_its_run() {
+    let store = SlowReads(LocalLocker::without_expiry(), SetOnce::new());
+    let job = |_| ready(Ok::<_, LockError>(()));
+    // The first period since the epoch ends in a moment, and the second lasts for decades.
+    let since_epoch = || std::time::UNIX_EPOCH.elapsed().unwrap();
+    let period = since_epoch() + Duration::from_millis(50);
+    let lease = store.acquire("a").await.unwrap();
+    let done = Mark::new(1).unwrap();
+    store.raise_mark(&*lease, done).await.unwrap();
+    drop(lease);
+
+    let mut early = Box::pin(store.once_per("a", period, job));
+    assert!(poll_immediate(&mut early).await.is_none());
+    while since_epoch() <= period {
+        sleep(Duration::from_millis(5)).await;
+    }
+    assert_eq!(store.once_per("a", period, job).await.unwrap(), None);
+    store.1.set(()).unwrap();
+    assert_eq!(early.await.unwrap(), Some(()));
+    assert_eq!(store.once_per("a", period, job).await.unwrap(), None);
 }
