@@ -83,7 +83,7 @@ async fn a_set_beyond_the_limit_fails_at_once_and_for_good() {
         assert!(matches!(error, LockError::AtCapacity { limit: 8, .. }));
         let message = error.to_string();
         assert!(
-            message.contains("9 names") && message.contains("most 8"),
+            message.contains("9 names") && message.contains("it is full"),
             "{message}"
         );
         assert!(!error.is_transient());
