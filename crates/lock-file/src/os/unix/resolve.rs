@@ -120,9 +120,12 @@ fn create_dir(path: &Path, parent: &Metadata, wiped: Option<&Dir>) -> Result<()>
         None => (geteuid().is_root() && parent.uid() != 0 && !is_like_tmp(parent))
             .then(|| Writers::only(parent.uid(), parent.gid())),
     };
-    if let (Some(writers), Some(parent), Some(name)) = (writers, path.parent(), path.file_name()) {
+    // Root never goes by path: the owner of a directory above may have just planted a symlink.
+    if let (Some(parent), Some(name)) = (path.parent(), path.file_name())
+        && (writers.is_some() || geteuid().is_root())
+    {
         let mut parent = Dir::open_exact(parent.to_owned())?;
-        parent.writers = Some(writers.into());
+        parent.writers = writers.map(Into::into);
         return parent.ensure_dir(name);
     }
     match DirBuilder::new().mode(0o700).create(path) {
@@ -144,4 +147,21 @@ fn is_a_strangers(entry: &Metadata) -> bool {
     let mut groups = getgroups().into_iter().flatten().chain([getegid()]);
     ![0, geteuid().as_raw()].contains(&entry.uid())
         && !groups.any(|group| group.as_raw() == entry.gid())
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root"]
+    fn no_directory_is_made_through_a_symlink_that_has_just_appeared_as_root() {
+        let scratch = tempfile::tempdir().unwrap();
+        let root = scratch.path().canonicalize().unwrap();
+        fs::create_dir(root.join("real")).unwrap();
+        std::os::unix::fs::symlink("real", root.join("link")).unwrap();
+        let inspected = fs::metadata(&root).unwrap();
+        assert!(create_dir(&root.join("link/locks"), &inspected, None).is_err());
+        assert!(!root.join("real/locks").exists());
+    }
 }
