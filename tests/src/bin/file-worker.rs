@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use lock_core::{Lease, LockError, Result};
+use lock_core::{Lease, LockError, Mark, MarkStore, OncePer, Result};
 use lock_file::{FileLease, FileLocker};
 use tokio::{runtime::Builder, task::JoinHandle, time::timeout};
 
@@ -81,6 +81,23 @@ impl Worker {
             ["try", name] => {
                 let lease = locks.try_acquire(name).await?;
                 return Ok(lease.map_or("busy".to_owned(), |lease| self.keep(lease)));
+            }
+            ["read", name] => return Ok(self.keep(locks.acquire_shared(name).await?)),
+            ["try-read", name] => {
+                let lease = locks.try_acquire_shared(name).await?;
+                return Ok(lease.map_or("busy".to_owned(), |lease| self.keep(lease)));
+            }
+            ["once", name, ref seconds @ ..] => {
+                let period = seconds
+                    .first()
+                    .map(|s| Duration::from_secs(s.parse().unwrap()));
+                let job = async |_| Ok::<_, LockError>("ran");
+                let ran = locks.once_per(name, period.unwrap_or(Duration::MAX), job);
+                return Ok(ran.await?.unwrap_or("skipped").to_owned());
+            }
+            ["mark", name, micros] => {
+                let mark = Mark::new(micros.parse().unwrap()).unwrap();
+                locks.raise_mark(&self.leases[name], mark).await?;
             }
             ["release", name] => self.leases.remove(name).unwrap().release().await?,
             ["cycle", name, times] => {
@@ -150,6 +167,13 @@ async fn run_task(locks: &FileLocker, words: &[&str]) -> Result<()> {
                 let _lease = locks.acquire(name).await?;
                 std::future::pending::<()>().await;
             }
+            ["running-once", name] => {
+                let job = async |_| {
+                    println!("running");
+                    std::future::pending::<Result<()>>().await
+                };
+                locks.once_per(name, Duration::MAX, job).await?;
+            }
             ["hogging", name] => {
                 let _lease = locks.acquire(name).await?;
                 std::thread::sleep(Duration::from_millis(1));
@@ -161,6 +185,7 @@ async fn run_task(locks: &FileLocker, words: &[&str]) -> Result<()> {
             }
             ["churning"] => drop(locks.acquire(&format!("churn:{round}")).await?),
             ["counting", dir] => add_one(locks.acquire("counter").await?, dir).await?,
+            ["auditing", dir] => audit(locks.acquire_shared("counter").await?, dir).await?,
             // Each locker removes the lock file as it is dropped.
             ["counting-by-try", dir] => {
                 let path = locks.lock_path("counter")?;
@@ -175,6 +200,17 @@ async fn run_task(locks: &FileLocker, words: &[&str]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Checks that the log of [`add_one`] stands still under the lease, and ends with a lower fence.
+async fn audit(lease: FileLease, dir: &str) -> Result<()> {
+    let log = || fs::read_to_string(Path::new(dir).join("log")).unwrap();
+    let before = log();
+    tokio::task::yield_now().await;
+    assert!(log() == before, "a writer was let in beside a reader");
+    let written = before.split_whitespace().next_back();
+    assert!(written.is_none_or(|fence| fence.parse::<u64>().unwrap() < lease.fence().get()));
+    lease.release().await
 }
 
 /// Adds one to `counter` in `dir`, in steps that only the lease protects, and logs the new count

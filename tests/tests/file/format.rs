@@ -108,4 +108,15 @@ async fn waiters_lock_the_marker_and_then_tickets_numbered_by_the_clock_or_the_l
         id.len() == 16 && u64::from_str_radix(id, 16).is_ok(),
         "{name}"
     );
+
+    let (earlier, mut reader) = (entries(&queue), sandbox.worker().await);
+    reader.send("read nightly-backup").await;
+    until_queued(&locks, "nightly-backup", 5).await;
+    let readers = entries(&queue).into_iter().find(|it| !earlier.contains(it));
+    let name = readers.as_ref().and_then(|it| it.file_name()?.to_str());
+    let id = name.and_then(|it| {
+        it.strip_prefix("7000000000000021-")?
+            .strip_suffix(".shared")
+    });
+    assert_eq!(id.map(str::len), Some(16), "{name:?}");
 }

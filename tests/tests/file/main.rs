@@ -5,8 +5,10 @@ mod contract;
 mod format;
 #[cfg(target_os = "linux")]
 mod linux;
+mod marks;
 mod order;
 mod processes;
+mod readers;
 mod sqlite;
 mod support;
 #[cfg(windows)]

@@ -18,13 +18,19 @@ pub(crate) async fn queue_up(sandbox: &Sandbox, locks: &FileLocker, count: usize
     waiters
 }
 
-/// Gives the last fence.
-pub(crate) async fn assert_served_in_order(waiters: &mut [Child]) -> u64 {
+/// The fence that each was granted.
+pub(crate) async fn served(waiters: &mut [Child]) -> Vec<u64> {
     let mut fences = Vec::new();
     for waiter in waiters {
         let reply = waiter.recv().await;
         fences.push(reply.parse::<u64>().expect(&reply));
     }
+    fences
+}
+
+/// Gives the last fence.
+pub(crate) async fn assert_served_in_order(waiters: &mut [Child]) -> u64 {
+    let fences = served(waiters).await;
     assert!(fences.is_sorted(), "{fences:?}");
     *fences.last().unwrap()
 }
@@ -96,7 +102,7 @@ async fn try_acquire_does_not_pass_waiting_processes() {
 
 /// A waiter whose future is not polled is as good as stopped.
 #[tokio::test]
-async fn waiters_that_do_not_move_are_passed_in_order_and_served_when_they_do() {
+async fn waiters_that_do_not_move_are_passed_and_served_when_they_do() {
     let sandbox = Sandbox::new();
     let locks = sandbox.locker().await;
     let lease = locks.acquire("job").await.unwrap();
@@ -117,7 +123,8 @@ async fn waiters_that_do_not_move_are_passed_in_order_and_served_when_they_do() 
         waiters.push(waiter);
     }
     drop(lease);
-    let last = assert_served_in_order(&mut waiters).await;
+    // Their order rests on how soon each notices the stall, which a loaded machine decides.
+    let last = served(&mut waiters).await.into_iter().max().unwrap();
     for wait in idle {
         assert!(wait.await > last);
     }

@@ -51,6 +51,14 @@ impl Sandbox {
         opened(&mut self.command()).await
     }
 
+    /// Fills the directory with unused lock files, so that the `opening` of a locker sweeps it.
+    pub(crate) async fn sweep_by(&self, opening: impl Future) {
+        let filler = |n: u32| self.dir.join(format!("{n:064x}.lock"));
+        (0..200).for_each(|n| fs::write(filler(n), "").unwrap());
+        opening.await;
+        assert!(!filler(0).exists(), "the directory was not swept");
+    }
+
     /// The ledger's one file.
     pub(crate) fn ledger_file(&self) -> PathBuf {
         let [file] = entries(&self.dir.join("ledger")).try_into().unwrap();

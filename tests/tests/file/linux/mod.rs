@@ -4,6 +4,7 @@ mod bad_input;
 mod cancellation;
 mod descriptors;
 mod fences;
+mod marks;
 mod mounts;
 mod released;
 mod root;

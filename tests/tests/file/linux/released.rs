@@ -14,6 +14,7 @@ use super::support::*;
 use crate::{
     order::{assert_served_in_order, queue_up},
     processes::count_together,
+    readers::{assert_fences_interleave, read_beside},
     sqlite::{SQL_WORKER, sql_worker},
 };
 
@@ -102,15 +103,51 @@ async fn new_waiters_keep_their_order_through_a_released_waiter_and_its_sweep() 
     let lease = locks.acquire("job").await.unwrap();
     let mut waiters = queue_up(&sandbox, &locks, 5).await;
     tell(&mut old, "start waiting job").await;
-    let filler = |n: u32| sandbox.dir.join(format!("{n:064x}.lock"));
-    (0..200).for_each(|n| fs::write(filler(n), "").unwrap());
-    released_worker(&sandbox).await;
-    assert!(!filler(0).exists(), "the directory was not swept");
+    sandbox.sweep_by(released_worker(&sandbox)).await;
     tell(&mut old, "abort").await;
     until_queued(&locks, "job", 5).await;
     lease.release().await.unwrap();
     let last = assert_served_in_order(&mut waiters).await;
     assert!(fence(&mut old, "cycle job 1").await > last);
+}
+
+#[tokio::test]
+async fn a_reader_ends_a_released_writers_block_of_fences() {
+    let sandbox = Sandbox::new();
+    assert_fences_interleave(&sandbox, &mut released_worker(&sandbox).await).await;
+}
+
+#[tokio::test]
+async fn busy_readers_neither_overlap_released_writers_nor_starve_them() {
+    read_beside(&released("file-worker").await).await;
+}
+
+#[tokio::test]
+async fn readers_do_not_pass_a_released_waiter() {
+    let sandbox = Sandbox::new();
+    let (mut old, locks) = (released_worker(&sandbox).await, sandbox.locker().await);
+    let held = locks.acquire_shared("job").await.unwrap();
+    old.send("cycle job 1").await;
+    until_queued(&locks, "job", 1).await;
+    assert!(locks.try_acquire_shared("job").await.unwrap().is_none());
+    let (late, ()) = tokio::join!(soon(locks.acquire_shared("job")), async {
+        until_queued(&locks, "job", 2).await;
+        held.release().await.unwrap();
+    });
+    let late = late.unwrap().fence();
+    let written: u64 = old.recv().await.parse().unwrap();
+    assert!((held.fence().get() + 1..late.get()).contains(&written));
+}
+
+#[tokio::test]
+async fn a_released_sweep_leaves_a_readers_file_and_a_mark() {
+    let sandbox = Sandbox::new();
+    let (mut worker, locks) = (sandbox.worker().await, sandbox.locker().await);
+    assert_eq!(worker.ask("once job").await, "ran");
+    let held = locks.acquire_shared("read").await.unwrap();
+    sandbox.sweep_by(released_worker(&sandbox)).await;
+    held.release().await.unwrap();
+    assert_eq!(worker.ask("once job").await, "skipped");
 }
 
 #[tokio::test]

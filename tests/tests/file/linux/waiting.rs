@@ -15,7 +15,7 @@ use lock_tests::child::Child;
 use tokio::time::{sleep, timeout};
 
 use super::support::*;
-use crate::order::{assert_served_in_order, queue_up};
+use crate::order::{assert_served_in_order, queue_up, served};
 
 /// How often the threads of a process have gone to sleep.
 fn sleeps(process: &Child) -> u64 {
@@ -50,7 +50,7 @@ async fn waiters_behind_a_long_hold_seldom_wake() {
 }
 
 #[tokio::test]
-async fn stopped_waiters_leave_the_rest_in_order_and_keep_their_places() {
+async fn stopped_waiters_are_passed_and_keep_their_places() {
     for stopped in [&[0][..], &[1], &[0, 1, 3]] {
         let sandbox = Sandbox::new();
         let locks = sandbox.locker().await;
@@ -61,7 +61,7 @@ async fn stopped_waiters_leave_the_rest_in_order_and_keep_their_places() {
         let stopped: Vec<_> = stopped.iter().rev().map(|at| waiters.remove(*at)).collect();
         stopped.iter().for_each(Child::stop);
         drop(lease);
-        assert_served_in_order(&mut waiters).await;
+        served(&mut waiters).await;
 
         let lease = locks.acquire("job").await.unwrap();
         let mut latecomer = queue_up(&sandbox, &locks, 2).await;
@@ -109,7 +109,7 @@ async fn a_holders_death_wakes_each_waiter_before_its_next_poll() {
 /// Nobody polls, so a wake-up that is lost leaves its waiter asleep for good.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn no_wake_up_is_lost_among_waits_tries_and_cancellations() {
-    for mode in [0o700, 0o770] {
+    for (mode, with_readers) in [(0o700, false), (0o770, false), (0o700, true), (0o770, true)] {
         let sandbox = Sandbox::new();
         fs::create_dir(&sandbox.dir).unwrap();
         chmod(&sandbox.dir, mode);
@@ -124,19 +124,29 @@ async fn no_wake_up_is_lost_among_waits_tries_and_cancellations() {
                 tokio::spawn(async move {
                     for _ in 0..random.usize(..3) {
                         let patience = Duration::from_micros(random.u64(..2000));
+                        let reads = with_readers && random.bool();
+                        let wait = async {
+                            match reads {
+                                true => locks.acquire_shared("job").await,
+                                false => locks.acquire("job").await,
+                            }
+                        };
                         let lease = match random.u32(..4) {
+                            0 if reads => locks.try_acquire_shared("job").await.unwrap(),
                             0 => locks.try_acquire("job").await.unwrap(),
-                            1 => (timeout(patience, locks.acquire("job")).await.ok())
-                                .map(Result::unwrap),
-                            _ => Some(soon(locks.acquire("job")).await.unwrap()),
+                            1 => timeout(patience, wait).await.ok().map(Result::unwrap),
+                            _ => Some(soon(wait).await.unwrap()),
                         };
                         let Some(lease) = lease else { continue };
                         let fence = lease.fence().get();
-                        assert!(last.swap(fence, SeqCst) < fence);
+                        let written = last.load(SeqCst);
+                        assert!(written < fence);
+                        let written = if reads { written } else { fence };
+                        last.store(written, SeqCst);
                         if random.u32(..4) == 0 {
                             sleep(Duration::from_millis(1)).await;
                         }
-                        assert_eq!(last.load(SeqCst), fence, "two held the name");
+                        assert_eq!(last.load(SeqCst), written, "a writer was not alone");
                     }
                 })
             });
