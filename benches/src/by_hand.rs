@@ -101,6 +101,19 @@ pub(crate) async fn lock_and_unlock_pooled(pool: &Pool<Postgres>, name: &str) ->
     Postgres::run(&mut conn, "COMMIT".into()).await.map(drop)
 }
 
+/// A shared lock with no fence.
+pub(crate) async fn share_and_unlock(pool: &Pool<Postgres>, name: &str) -> Result<()> {
+    let key = PgAdvisoryLock::new(name).key().as_bigint();
+    let mut conn = pool.acquire().await?;
+    for sql in [
+        "SELECT pg_advisory_lock_shared($1)",
+        "SELECT pg_advisory_unlock_shared($1)",
+    ] {
+        query(sql).bind(key).execute(&mut *conn).await?;
+    }
+    Ok(())
+}
+
 const DRAW: &str = "UPDATE fence SET n = LAST_INSERT_ID(n + 1) WHERE id = 1";
 
 impl ByHand for MySql {

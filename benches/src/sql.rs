@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lock_core::{Lease, LockerExt};
+use lock_core::{Lease, LockerExt, SharedLocker};
 use lock_sql::{Error, SqlLocker};
 use lock_tests::{Database, Delay, Kind, Server, sql::Db};
 use rustix::time::{ClockId, clock_gettime};
@@ -16,7 +16,7 @@ use sqlx::{Connection, MySql, Pool, Postgres};
 use tokio::{runtime::Runtime, task::JoinSet, time::sleep};
 
 use crate::{
-    by_hand::{ByHand, Fencing, lock_and_unlock_pooled},
+    by_hand::{ByHand, Fencing, lock_and_unlock_pooled, share_and_unlock},
     harness::{Cell, Job, Load, Role, job, median, ratio_table, row, runtime, table, time},
 };
 
@@ -25,8 +25,9 @@ const ROUNDS: usize = 7;
 const DISTANCE: Duration = Duration::from_micros(500);
 
 const KINDS: [Kind; 3] = [Kind::Postgres, Kind::MariaDb, Kind::MySql];
-const GROUPS: [&str; 11] = [
+const GROUPS: [&str; 12] = [
     "leases",
+    "readers",
     "distance",
     "hand-off",
     "scopes",
@@ -90,7 +91,8 @@ fn server<DB: ByHand>(runtime: &Runtime, kind: Kind, groups: &[&str]) {
             "fenced" => jobs::<DB>(runtime, database, title, &FENCED, &[1, 64]),
             "distance" => at_a_distance::<DB>(runtime, database, title),
             "hand-off" => hand_offs::<DB>(runtime, database, title),
-            "lock-in" | "pooler" if kind != Kind::Postgres => {}
+            "lock-in" | "pooler" | "readers" if kind != Kind::Postgres => {}
+            "readers" => readers(runtime, database, title),
             "lock-in" => lock_in(runtime, database, title),
             "pooler" => through_a_pooler(runtime, database, title),
             "round-trips" => runtime.block_on(all_round_trips::<DB>(database, title)),
@@ -321,6 +323,29 @@ fn at_a_distance<DB: ByHand>(runtime: &Runtime, database: &Database, title: &str
         &LEASES,
         &[1],
     );
+}
+
+fn readers(runtime: &Runtime, database: &Database, title: &str) {
+    ratio_table(&format!("{title}, time per shared acquire and release"));
+    let connect = || runtime.block_on(Client::<Postgres>::connect(database));
+    for (label, tasks, names) in [
+        ("1 reader", 1, 1),
+        ("64 readers, 1 name", 64, 1),
+        ("64 readers, 10,000 names", 64, 10_000),
+    ] {
+        let load = Load::shared(tasks, names, SPAN);
+        let (client, pool) = (connect(), connect().pool);
+        let ours = job!(client: Client<Postgres>, |name| {
+            let lease = client.locks.acquire_shared(name).await.unwrap();
+            lease.release().await.unwrap()
+        });
+        let by_hand =
+            job!(pool: Pool<Postgres>, |name| share_and_unlock(pool, name).await.unwrap());
+        Cell::new(label, ROUNDS)
+            .with(Role::Ours, "", load.sampler(runtime, ours))
+            .with(Role::Peer, "unfenced", load.sampler(runtime, by_hand))
+            .report();
+    }
 }
 
 fn lock_in(runtime: &Runtime, database: &Database, title: &str) {

@@ -5,6 +5,7 @@ use lock_core::{Fence, Lease, Leases, LockError, Locker, Mark, MarkStore, Result
 use sqlx::Database;
 
 use crate::{
+    error::pool_closed,
     lease::SqlLease,
     leasing::Leasing,
     mode::Mode,
@@ -160,9 +161,12 @@ impl<DB: Database> SqlLocker<DB> {
     /// # Errors
     ///
     /// [`LockError::BackendFailed`] or [`LockError::Misconfigured`], as for
-    /// [`acquire`](Self::acquire).
+    /// [`acquire`](Self::acquire). It fails from the moment that the pool is closed.
     pub async fn ping(&self) -> Result<()> {
-        self.leasing().ping().await
+        if self.scopes.pool().is_closed() {
+            return Err(LockError::backend_failed("ping", None, pool_closed()));
+        }
+        self.leasing.ping().await
     }
 
     /// Ends the leases of this locker and its clones, tells their holders, and closes its own

@@ -90,8 +90,9 @@ async fn a_closed_pool_closes_the_locker_after_its_last_lease<DB: Db>(env: Env<D
     soon("closing the pool", pool.close()).await;
     assert_waits(lease.lost()).await;
     assert!(is_held(&rival, "name").await);
+    assert!(!locks.ping().await.unwrap_err().is_transient());
     lease.release().await.unwrap();
-    eventually(async || locks.ping().await.is_err()).await;
+    eventually(async || locks.try_acquire("other").await.is_err()).await;
     assert_grants_nothing(&locks).await;
 }
 
