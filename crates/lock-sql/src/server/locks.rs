@@ -35,7 +35,10 @@ use crate::{
     token::Token,
 };
 
-const SAVEPOINT_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a lock waits aside for its fence record, if it must not raise that itself.
+const RECORD_PATIENCE: Duration = Duration::from_secs(2);
+/// Even a try outwaits another reader, which has the record for one statement.
+const READER_PATIENCE: Duration = Duration::from_millis(500);
 
 pub(super) struct ServerLocks<DB: Database> {
     driver: Arc<Driver>,
@@ -119,11 +122,14 @@ impl<DB: Database> ServerLocks<DB> {
     }
 
     /// A record that is locked is left for the scope to wait for, where the server can see a
-    /// deadlock. But what a savepoint raises it can also undo, so there this waits a little first.
+    /// deadlock. But a savepoint can undo what it raises, and a reader would keep other readers
+    /// from the record, so those wait a little first.
     async fn raise_aside(&self, request: &LockRequest<'_>, fence: Fence) -> Result<Record, Fault> {
         let (clock, resource) = (&self.driver.clock, self.sql.resource(request.name));
-        let patience = match request.position {
-            Position::Savepoint => request.time_left(clock.now()).min(SAVEPOINT_PATIENCE),
+        let left = request.time_left(clock.now());
+        let patience = match (request.mode, request.position) {
+            (Mode::Shared, _) => left.clamp(READER_PATIENCE, RECORD_PATIENCE),
+            (_, Position::Savepoint) => left.min(RECORD_PATIENCE),
             _ => Duration::ZERO,
         };
         let until = clock.now() + patience;

@@ -14,7 +14,7 @@ use lock_local::NameQueue;
 use sqlx::{Executor, SqlitePool};
 use tokio::{sync::SetOnce, time::Instant};
 
-use super::location::Location;
+use super::{deadlocks::Wait, location::Location};
 use crate::{
     error::{self, failed},
     leasing::Leasing,
@@ -87,8 +87,13 @@ impl SqliteLeases {
         self.0.closed.get().map(closed).map_or(Ok(()), Err)
     }
 
-    /// A lock that no close ends, since it is a scope's.
-    pub(super) async fn wait(&self, name: &str, mode: Mode) -> Result<(Box<dyn Lease>, Slot)> {
+    /// A lock that no close ends, since it is a scope's. Calls `queued` before it waits for another.
+    pub(super) async fn wait(
+        &self,
+        name: &str,
+        mode: Mode,
+        mut queued: impl FnMut(),
+    ) -> Result<(Box<dyn Lease>, Slot)> {
         let Shared {
             queue,
             room,
@@ -98,13 +103,14 @@ impl SqliteLeases {
         } = &*self.0;
         let began = Instant::now();
         let wait = async {
-            let _turn = mode.enter(queue, name, || ()).await?;
+            let _turn = mode.enter(queue, name, &mut queued).await?;
             let slot = room.take(name, began).await?;
             if let Some(lease) = self.try_inner(name, mode).await? {
                 return Ok((lease, slot));
             }
             // A waiter takes no room. Once granted, it keeps the lock until there is some.
             drop(slot);
+            queued();
             let lease = match mode {
                 Mode::Exclusive => locker.acquire(name).await?,
                 Mode::Shared => locker.acquire_shared(name).await?,
@@ -174,7 +180,14 @@ impl SqliteLeases {
 #[async_trait]
 impl Leasing for SqliteLeases {
     async fn acquire(&self, name: &str, mode: Mode) -> Result<Box<dyn Lease>> {
-        self.register(self.wait(name, mode).await?)
+        let mut waiting = None;
+        let queued = || {
+            waiting.get_or_insert_with(|| {
+                let (held, wanted) = (Vec::new(), (name.to_owned(), mode));
+                self.location().waits.add(Wait { held, wanted })
+            });
+        };
+        self.register(self.wait(name, mode, queued).await?)
     }
 
     async fn try_acquire(&self, name: &str, mode: Mode) -> Result<Option<Box<dyn Lease>>> {

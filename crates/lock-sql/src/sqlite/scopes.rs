@@ -58,7 +58,7 @@ impl SqliteLocks {
         let deadline = request.deadline.unwrap_or_else(tokio::time::Instant::now);
         tokio::select! {
             biased;
-            granted = self.leases.wait(request.name, request.mode) => granted.map(Ok),
+            granted = self.leases.wait(request.name, request.mode, || ()) => granted.map(Ok),
             () = sleep_until(deadline) => Ok(Err(Outcome::TimedOut)),
             () = stop => Ok(Err(Outcome::Stopped)),
         }

@@ -35,6 +35,8 @@ const LEND_AFTER: Duration = Duration::from_millis(250);
 /// Nothing can interrupt a wait on the primary. And the server takes a connection that waits with
 /// leases for one client, so that it can see a deadlock where there is none.
 pub(crate) const LONGEST_LOAN: Duration = Duration::from_millis(400);
+/// A waiter whose turn has grown to this is starving, and risks that on any other connection.
+const STARVING_TURN: Duration = Duration::from_millis(1600);
 /// So that PostgreSQL's next look for a deadlock does not meet the same one.
 const REST_AFTER_LOAN: Duration = Duration::from_millis(2500);
 /// How often to look again at a waiter that is due and cannot be served yet.
@@ -339,11 +341,6 @@ impl Rules {
         let Some(schedule) = schedule.filter(|schedule| now >= schedule.since + LEND_AFTER) else {
             return;
         };
-        // The server's timeout does not run during a wait, so this must leave time for a heartbeat.
-        let limit = schedule
-            .turn
-            .min(LONGEST_LOAN)
-            .min(self.limits.session_timeout / 4);
         let lender = if self.others().any(|(_, link)| !link.is_opening()) {
             let quiet =
                 |(id, link): &(LinkId, &Link)| self.is_idle(*id) && now >= link.used + LEND_AFTER;
@@ -360,7 +357,13 @@ impl Rules {
             && key.is_some_and(|key| !link.readers.contains_key(&key))
             && now >= link.lend_after
         {
-            if self.primary == Some(id) {
+            let is_primary = self.primary == Some(id);
+            // The server's timeout does not run during a wait, so leave time for a heartbeat.
+            let mut limit = schedule.turn.min(self.limits.session_timeout / 4);
+            if is_primary || schedule.turn < STARVING_TURN {
+                limit = limit.min(LONGEST_LOAN);
+            }
+            if is_primary {
                 link.lend_after = now + limit * 5;
             }
             self.send_wait(id, claim, limit, now);
