@@ -8,6 +8,15 @@ use crate::NAMES;
 
 pub(crate) const OPENING_BALANCE: i64 = 1000;
 
+/// Money stays within a branch of this many accounts, so a reader needs only those for a total.
+pub(crate) const BRANCH: usize = 3;
+
+/// The accounts of some branch, in rising order.
+pub(crate) fn random_branch(random: &mut fastrand::Rng) -> [usize; BRANCH] {
+    let first = BRANCH * random.usize(..NAMES / BRANCH);
+    std::array::from_fn(|index| first + index)
+}
+
 /// Padded, so that `acquire_all` takes names in the order of their numbers.
 pub(crate) fn lock_name(account: usize) -> String {
     format!("{account:02}")
@@ -33,8 +42,9 @@ pub(crate) struct Transfer {
 
 impl Transfer {
     pub(crate) fn random(random: &mut fastrand::Rng) -> Self {
-        let first = random.usize(..NAMES);
-        let mut names = [first, (first + random.usize(1..NAMES)) % NAMES];
+        let mut branch = random_branch(random);
+        random.shuffle(&mut branch);
+        let mut names = [branch[0], branch[1]];
         names.sort_unstable();
         Self {
             id: random.i64(1..),

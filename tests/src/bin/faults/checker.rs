@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    NAMES,
-    bank::OPENING_BALANCE,
-    history::{FaultKind, History, Hold, Outcome, Time, Verdict},
+    PERMITS,
+    bank::{BRANCH, OPENING_BALANCE},
+    history::{FaultKind, History, Hold, Outcome, Role, Time, Verdict},
 };
 
 #[derive(Default)]
@@ -13,49 +13,91 @@ pub(crate) struct Report {
     /// Holders that were still at work when a later one had begun.
     pub(crate) overlaps: usize,
     /// By kind: how many, and the first.
-    pub(crate) violations: BTreeMap<&'static str, (usize, String)>,
+    pub(crate) violations: BTreeMap<String, (usize, String)>,
 }
 
 impl Report {
-    fn add(&mut self, kind: &'static str, evidence: impl std::fmt::Debug) {
+    fn add(&mut self, kind: &str, evidence: impl std::fmt::Debug) {
         self.violations
-            .entry(kind)
+            .entry(kind.to_owned())
             .or_insert_with(|| (0, format!("{evidence:?}")))
             .0 += 1;
+    }
+
+    /// Says whose lock it was: a reader's, if one was involved.
+    fn add_pair(&mut self, kind: &str, pair: [&Hold; 2]) {
+        let role = pair[0].role.max(pair[1].role);
+        self.add(&format!("{role:?}: {kind}"), pair);
     }
 }
 
 pub(crate) fn check(history: &History) -> Report {
     let mut report = Report::default();
-    for name in 0..NAMES {
-        let mut holds: Vec<_> = history
-            .holds
-            .iter()
-            .filter(|hold| hold.name == name)
-            .collect();
-        holds.sort_by_key(|hold| hold.fence);
-        for pair in holds
-            .windows(2)
-            .filter(|pair| pair[0].fence == pair[1].fence)
-        {
-            report.add("a fence was repeated", pair);
+    let mut locks = BTreeMap::<_, Vec<_>>::new();
+    for hold in &history.holds {
+        // Readers and writers take the same locks.
+        let lock = (hold.role.max(Role::Reader), hold.name);
+        locks.entry(lock).or_default().push(hold);
+        // With one holder a slot, this is what bounds the holders.
+        if hold.role == Role::Permit && hold.name >= PERMITS {
+            report.add("there was a permit too many", hold);
         }
-        // From the highest fence down, against the first of the higher ones to be granted.
-        let mut successor: Option<&Hold> = None;
-        for hold in holds.into_iter().rev() {
-            if let Some(next) = successor {
-                check_succession(history, hold, next, &mut report);
-            }
-            successor = successor
-                .filter(|next| next.granted < hold.granted)
-                .or(Some(hold));
-        }
+    }
+    for holds in locks.into_values() {
+        check_lock(history, holds, &mut report);
     }
     check_books(history, &mut report);
+    check_runs(history, &mut report);
     for leftover in &history.leftovers {
-        report.add("something was left over", leftover);
+        report.add(leftover, "after the faults");
     }
     report
+}
+
+fn check_lock(history: &History, mut holds: Vec<&Hold>, report: &mut Report) {
+    let is_shared = |hold: &Hold| hold.role == Role::Reader;
+    holds.sort_by_key(|hold| hold.fence);
+    for pair in holds.windows(2) {
+        if pair[0].fence == pair[1].fence && !(is_shared(pair[0]) && is_shared(pair[1])) {
+            report.add_pair("a fence was repeated", [pair[0], pair[1]]);
+        }
+    }
+    // From the highest fence down, against the first of the higher ones of each mode to be granted.
+    let (mut exclusive, mut shared) = (None::<&Hold>, None);
+    for hold in holds.into_iter().rev() {
+        for next in [exclusive, shared.filter(|_| !is_shared(hold))]
+            .into_iter()
+            .flatten()
+        {
+            check_succession(history, hold, next, report);
+        }
+        let first = if is_shared(hold) {
+            &mut shared
+        } else {
+            &mut exclusive
+        };
+        *first = first
+            .filter(|next| next.granted < hold.granted)
+            .or(Some(hold));
+    }
+}
+
+fn check_runs(history: &History, report: &mut Report) {
+    let mut runs = Vec::from_iter(&history.runs);
+    runs.sort_by_key(|run| (run.job, run.period, run.returned));
+    for pair in runs.windows(2) {
+        let (first, again) = (pair[0], pair[1]);
+        let could_be_erased = || {
+            history.faults.iter().any(|fault| {
+                history.erasing.contains(&fault.kind)
+                    && fault.began <= again.returned
+                    && first.called.min(again.called) <= fault.ended
+            })
+        };
+        if (first.job, first.period) == (again.job, again.period) && !could_be_erased() {
+            report.add("a job succeeded twice in a period", pair);
+        }
+    }
 }
 
 fn check_books(history: &History, report: &mut Report) {
@@ -67,6 +109,11 @@ fn check_books(history: &History, report: &mut Report) {
     let moves: i64 = accounts.iter().map(|account| account.moves).sum();
     if moves != 2 * saved.len() as i64 {
         report.add("an update was lost", (moves, saved.len()));
+    }
+    for total in &history.audits {
+        if *total != OPENING_BALANCE * BRANCH as i64 {
+            report.add("a reader saw a wrong total", total);
+        }
     }
     for (id, outcome) in &history.transfers {
         match (outcome, saved.contains(id)) {
@@ -81,18 +128,18 @@ fn check_books(history: &History, report: &mut Report) {
 /// `next` has the higher fence.
 fn check_succession(history: &History, hold: &Hold, next: &Hold, report: &mut Report) {
     if next.granted < hold.asked {
-        report.add("a fence fell", (next, hold));
+        report.add_pair("a fence fell", [next, hold]);
     } else if next.granted < hold.ended {
         report.overlaps += 1;
         if hold.verdict == Verdict::Held {
-            report.add(
+            report.add_pair(
                 "holders overlapped, and the old one was not told",
-                (hold, next),
+                [hold, next],
             );
         } else if !could_be_lost(history, hold, next.granted) {
-            report.add(
+            report.add_pair(
                 "holders overlapped without a documented fault",
-                (hold, next),
+                [hold, next],
             );
         }
     }
@@ -118,12 +165,13 @@ mod tests {
     use super::*;
     use crate::{
         bank::{Account, Books},
-        history::Fault,
+        history::{Fault, Run},
     };
 
     fn hold(fence: u64, [asked, granted, ended]: [Time; 3], verdict: Verdict) -> Hold {
         Hold {
             worker: 0,
+            role: Role::Writer,
             name: 0,
             fence: Fence::new(fence).unwrap(),
             asked,
@@ -134,7 +182,7 @@ mod tests {
         }
     }
 
-    fn violations(holds: [Hold; 2], cut_worker: usize) -> Vec<&'static str> {
+    fn violations(holds: [Hold; 2], cut_worker: usize) -> Vec<String> {
         let cut = Fault {
             kind: FaultKind::Cut,
             worker: cut_worker,
@@ -160,11 +208,11 @@ mod tests {
         assert_eq!(violations(overlap(Verdict::Told), 0), [""; 0]);
         assert_eq!(
             violations(overlap(Verdict::Told), 1),
-            ["holders overlapped without a documented fault"]
+            ["Writer: holders overlapped without a documented fault"]
         );
         assert_eq!(
             violations(overlap(Verdict::Held), 0),
-            ["holders overlapped, and the old one was not told"]
+            ["Writer: holders overlapped, and the old one was not told"]
         );
     }
 
@@ -201,11 +249,56 @@ mod tests {
     }
 
     #[test]
+    fn readers_exclude_only_writers() {
+        use Role::{Reader, Writer};
+
+        let overlap = |first, second| {
+            let held = |role, fence, times| Hold {
+                role,
+                ..hold(fence, times, Verdict::Held)
+            };
+            violations([held(first, 1, [0, 1, 9]), held(second, 2, [0, 4, 5])], 0)
+        };
+        let untold = ["Reader: holders overlapped, and the old one was not told"];
+        assert_eq!(overlap(Reader, Reader), [""; 0]);
+        assert_eq!(overlap(Reader, Writer), untold);
+        assert_eq!(overlap(Writer, Reader), untold);
+    }
+
+    #[test]
+    fn only_an_erasing_fault_between_them_excuses_a_second_run() {
+        let is_excused = |kind, began| {
+            let run = |called| Run {
+                job: 0,
+                period: 7,
+                called,
+                returned: called + 1,
+            };
+            let history = History {
+                runs: vec![run(2), run(6)],
+                faults: vec![Fault {
+                    kind,
+                    worker: 0,
+                    began,
+                    ended: began + 1,
+                }],
+                erasing: &[FaultKind::WipeDirectory],
+                ..History::default()
+            };
+            check(&history).violations.is_empty()
+        };
+        assert!(is_excused(FaultKind::WipeDirectory, 4));
+        assert!(!is_excused(FaultKind::WipeDirectory, 0));
+        assert!(!is_excused(FaultKind::WipeDirectory, 8));
+        assert!(!is_excused(FaultKind::Kill, 4));
+    }
+
+    #[test]
     fn no_fault_excuses_a_fence_that_falls() {
         let holds = [
             hold(2, [0, 1, 2], Verdict::Told),
             hold(1, [3, 4, 5], Verdict::Told),
         ];
-        assert_eq!(violations(holds, 0), ["a fence fell"]);
+        assert_eq!(violations(holds, 0), ["Writer: a fence fell"]);
     }
 }

@@ -21,6 +21,13 @@ pub(crate) struct History {
     pub(crate) faults: Vec<Fault>,
     /// What workers were told of their transfers. Any other may or may not have happened.
     pub(crate) transfers: Vec<(i64, Outcome)>,
+    /// The totals of branches, as readers saw them who had held all their locks throughout.
+    pub(crate) audits: Vec<i64>,
+    pub(crate) runs: Vec<Run>,
+    /// The faults that take this backend's marks with them.
+    pub(crate) erasing: &'static [FaultKind],
+    /// How many holds of each role were confirmed.
+    pub(crate) confirmed: BTreeMap<Role, usize>,
     /// The bank during the run, unless that is in a database.
     pub(crate) bank: MemoryBank,
     pub(crate) books: Books,
@@ -34,6 +41,8 @@ pub(crate) struct History {
 #[derive(Clone, Debug)]
 pub(crate) struct Hold {
     pub(crate) worker: usize,
+    pub(crate) role: Role,
+    /// The number of the account, slot or job.
     pub(crate) name: usize,
     pub(crate) fence: Fence,
     pub(crate) asked: Time,
@@ -42,6 +51,35 @@ pub(crate) struct Hold {
     pub(crate) ended: Time,
     pub(crate) deadline: Time,
     pub(crate) verdict: Verdict,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    Writer,
+    Reader,
+    Permit,
+    Job,
+    Leader,
+}
+
+impl Role {
+    /// By their numbers.
+    pub(crate) const ALL: [Self; 5] = [
+        Self::Writer,
+        Self::Reader,
+        Self::Permit,
+        Self::Job,
+        Self::Leader,
+    ];
+}
+
+/// A call of `once_per` that ran its job and succeeded.
+#[derive(Debug)]
+pub(crate) struct Run {
+    pub(crate) job: i64,
+    pub(crate) period: i64,
+    pub(crate) called: Time,
+    pub(crate) returned: Time,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -104,9 +142,10 @@ impl fmt::Display for History {
         let waits = self.holds.iter().map(|hold| hold.granted - hold.asked);
         write!(
             f,
-            "{} grants, longest wait {:.0?}, {} cancelled waits, {} faults {kinds:?}, {} losses told, \
-             {} transfers saved, {} acknowledged, {} refused",
+            "{} grants, confirmed {:?}, longest wait {:.0?}, {} cancelled waits, {} faults {kinds:?}, {} losses told, \
+             {} transfers saved, {} acknowledged, {} refused, {} audits, {} runs of jobs",
             self.holds.len(),
+            self.confirmed,
             Duration::from_nanos(waits.max().unwrap_or(0) as u64),
             self.cancelled,
             self.faults.len(),
@@ -114,6 +153,8 @@ impl fmt::Display for History {
             self.books.transfers.len(),
             count(Outcome::Acknowledged),
             count(Outcome::Refused),
+            self.audits.len(),
+            self.runs.len(),
         )
     }
 }

@@ -7,6 +7,7 @@
 mod bank;
 mod checker;
 mod history;
+mod patterns;
 mod sql_bank;
 mod supervisor;
 mod task;
@@ -18,9 +19,14 @@ use std::{process::ExitCode, time::Duration};
 
 /// The names that everyone competes for.
 const NAMES: usize = 12;
+const PERMITS: usize = 2;
 /// The lifetime of a local lease.
 const TTL: Duration = Duration::from_millis(20);
 const SESSION_TIMEOUT: Duration = Duration::from_secs(1);
+/// Deliberate defects, for the checker to find.
+const FLAWS: [&str; 8] = [
+    "split", "repeat", "fall", "leak", "unfenced", "barge", "oversell", "forget",
+];
 
 #[derive(Clone)]
 struct Plan {
@@ -29,7 +35,7 @@ struct Plan {
     /// The run goes on until it has had at least this many of each.
     grants: usize,
     faults: usize,
-    /// A deliberate defect, for the checker to find: `split`, `repeat`, `leak` or `unfenced`.
+    /// One of [`FLAWS`], or empty.
     flaw: String,
 }
 
@@ -59,9 +65,7 @@ impl Plan {
                 ("seed", seed) => plan.seed = seed.parse().ok()?,
                 ("grants", grants) => plan.grants = grants.parse().ok()?,
                 ("faults", faults) => plan.faults = faults.parse().ok()?,
-                ("flaw", flaw @ ("split" | "repeat" | "leak" | "unfenced")) => {
-                    plan.flaw = flaw.to_owned()
-                }
+                ("flaw", flaw) if FLAWS.contains(&flaw) => plan.flaw = flaw.to_owned(),
                 _ => return None,
             }
         }
@@ -80,7 +84,8 @@ async fn main() -> ExitCode {
     }
     let Some(plan) = Plan::parse(&args) else {
         eprintln!(
-            "usage: faults local|file|sqlite|postgres|pgbouncer|mariadb|mysql [seed=N] [grants=N] [faults=N] [flaw=split|repeat|leak|unfenced]"
+            "usage: faults local|file|sqlite|postgres|pgbouncer|mariadb|mysql [seed=N] [grants=N] [faults=N] [flaw={}]",
+            FLAWS.join("|")
         );
         return ExitCode::from(2);
     };

@@ -32,7 +32,12 @@ pub(crate) async fn books(url: &str) -> Books {
     }
 }
 
-pub(crate) async fn read<DB: Db>(
+pub(crate) async fn read<DB: Db>(conn: &mut DB::Connection, name: usize) -> sqlx::Result<Account> {
+    let columns = DB::run(conn, select(&format!("id = {name}"))).await?;
+    Ok(accounts(&columns)[0])
+}
+
+pub(crate) async fn read_both<DB: Db>(
     conn: &mut DB::Connection,
     transfer: Transfer,
 ) -> sqlx::Result<[Account; 2]> {

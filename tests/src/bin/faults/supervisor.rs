@@ -14,12 +14,12 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     Plan, SESSION_TIMEOUT, TTL,
-    history::{Fault, FaultKind, History, now},
+    history::{Fault, FaultKind, History, Role, now},
     sql_bank,
     watcher::{Order, Watcher},
 };
 
-/// A run that makes no grant for this long is stuck.
+/// A run in which some role gets no lock for this long is stuck.
 const STUCK: Duration = Duration::from_secs(20);
 
 struct Stage {
@@ -31,6 +31,7 @@ struct Stage {
     /// The direct URL of the database that has the bank, if one does.
     bank: Option<String>,
     lock_dir: PathBuf,
+    has_readers: bool,
     /// The faults that this backend can have, as often as each should come.
     faults: &'static [FaultKind],
     /// Up to twice as long as a lease can go unrenewed.
@@ -46,12 +47,9 @@ pub(crate) async fn run(plan: &Plan) -> History {
     // The faults are spread over the grants, with some progress before each and after the last.
     for fault in 0..=plan.faults {
         let due = plan.grants * (fault + 1) / (plan.faults + 1);
-        if !progress(&history, due).await {
-            history
-                .lock()
-                .unwrap()
-                .leftovers
-                .push("the run got stuck".to_owned());
+        if let Err(role) = progress(&history, due, stage.has_readers).await {
+            let stuck = format!("{role:?}: the run got stuck");
+            history.lock().unwrap().leftovers.push(stuck);
             break;
         }
         if fault == plan.faults {
@@ -108,17 +106,33 @@ pub(crate) async fn run(plan: &Plan) -> History {
     history
 }
 
-/// Waits for `due` grants in all, and for some new ones. False if they stop coming.
-async fn progress(history: &Mutex<History>, due: usize) -> bool {
+/// Waits for `due` grants in all, and for new holders in every role. Fails with one that gets none.
+async fn progress(history: &Mutex<History>, due: usize, has_readers: bool) -> Result<(), Role> {
     let grants = || history.lock().unwrap().holds.len();
+    let confirmed = |role| {
+        history
+            .lock()
+            .unwrap()
+            .confirmed
+            .get(&role)
+            .copied()
+            .unwrap_or(0)
+    };
     let due = due.max(grants() + 20);
-    while grants() < due {
-        let before = grants();
-        if !wait_until(|| grants() > before).await {
-            return false;
+    let before = Role::ALL.map(|role| (role, confirmed(role)));
+    let advance = async |role, from| {
+        let advanced = wait_until(|| confirmed(role) > from).await;
+        advanced.then_some(()).ok_or(role)
+    };
+    for (role, from) in before {
+        if has_readers || role != Role::Reader {
+            advance(role, from).await?;
         }
     }
-    true
+    while grants() < due {
+        advance(Role::Writer, confirmed(Role::Writer)).await?;
+    }
+    Ok(())
 }
 
 async fn wait_until(done: impl Fn() -> bool) -> bool {
@@ -180,6 +194,11 @@ impl Stage {
                 WipeDirectory,
             ]
         };
+        history.lock().unwrap().erasing = match &*plan.backend {
+            "local" => &[Kill],
+            "file" => &[DeleteFiles, WipeDirectory],
+            _ => &[],
+        };
         if let Some(url) = &bank {
             sql_bank::create(url).await;
         }
@@ -191,6 +210,7 @@ impl Stage {
             _pooler: pooler,
             bank,
             lock_dir,
+            has_readers: !matches!(kind, Some(Kind::MariaDb | Kind::MySql)),
             faults,
             longest_pause,
             _scratch: scratch,

@@ -1,27 +1,29 @@
-//! One task of a worker: it makes transfers at random, and prints what it does.
+//! One task of a worker: it makes transfers and audits at random, and prints what it does.
 
 use std::{sync::Arc, time::Duration};
 
-use lock_core::{KeepAlive, Lease, LockError, Locker, LockerExt, Result};
+use lock_core::{
+    Fence, KeepAlive, Lease, LockError, LockerExt, MarkStore, Permits, Result, SharedLocker,
+};
 use tokio::{
     task::yield_now,
     time::{Instant, sleep, timeout},
 };
 
 use crate::{
-    TTL,
-    bank::{Transfer, lock_name},
-    history::{Outcome, Time, now},
-    teller::{Failure, Pair, Scope, Teller, stall},
+    NAMES, TTL,
+    bank::{Transfer, lock_name, random_branch},
+    history::{Outcome, Role, Time, now},
+    teller::{Access, Failure, LONG_WAIT, Pair, Scope, Teller, stall},
 };
 
-const MILLI: Duration = Duration::from_millis(1);
-/// Bounds the waits that are meant to succeed.
-const LONG_WAIT: Duration = Duration::from_secs(15);
+pub(crate) const MILLI: Duration = Duration::from_millis(1);
 
 pub(crate) struct Task {
     pub(crate) id: usize,
-    pub(crate) locker: Arc<dyn Locker>,
+    pub(crate) locker: Arc<dyn MarkStore>,
+    pub(crate) shared: Option<Arc<dyn SharedLocker>>,
+    pub(crate) permits: Permits,
     pub(crate) teller: Arc<dyn Teller>,
     pub(crate) random: fastrand::Rng,
     pub(crate) backend: String,
@@ -29,19 +31,23 @@ pub(crate) struct Task {
 }
 
 impl Task {
-    pub(crate) async fn attempt(&mut self) {
+    pub(crate) async fn transfer(&mut self) {
         let transfer = Transfer::random(&mut self.random);
         let names = transfer.names.map(lock_name);
-        let has_scopes = !matches!(&*self.backend, "local" | "file");
+        if let Some(mut scope) = self.scope() {
+            let limit = self.scope_limit();
+            let done = within(limit, self.teller.transfer_in(&mut scope, transfer)).await;
+            self.print_scope(Role::Writer, &transfer.names, scope, done.is_ok())
+                .await;
+            return print_outcome(transfer, done, true);
+        }
         match self.random.u8(..10) {
-            0..2 if has_scopes => self.in_scope(transfer, false).await,
-            2..4 if has_scopes => self.in_scope(transfer, self.backend != "pgbouncer").await,
-            0..7 => {
-                let Some((a, asked_a)) = self.acquire(&names[0]).await else {
+            0..6 => {
+                let Some((a, asked_a)) = self.acquire(&names[0], false).await else {
                     return;
                 };
                 let first = (asked_a, now());
-                let Some((b, asked_b)) = self.acquire(&names[1]).await else {
+                let Some((b, asked_b)) = self.acquire(&names[1], false).await else {
                     return;
                 };
                 self.under_leases(transfer, Pair([&*a, &*b]), [first, (asked_b, now())])
@@ -60,7 +66,51 @@ impl Task {
         }
     }
 
-    fn wait(&mut self) -> Duration {
+    /// Adds up a branch. It reads each account as soon as it has locked it, so that only the locks
+    /// keep the earlier ones from changing.
+    pub(crate) async fn audit(&mut self) {
+        let branch = random_branch(&mut self.random);
+        let total = if let Some(mut scope) = self.scope() {
+            let limit = self.scope_limit();
+            let total = within(limit, self.teller.audit_in(&mut scope, branch)).await;
+            self.print_scope(Role::Reader, &branch, scope, total.is_ok())
+                .await;
+            total.ok()
+        } else {
+            let mut leases = Vec::new();
+            let total = self.add_up(&branch, &mut leases).await;
+            let held = self
+                .end(
+                    &branch,
+                    &Vec::from_iter(leases.iter().map(|lease| &**lease)),
+                )
+                .await;
+            total.filter(|_| held)
+        };
+        total.inspect(|total| println!("audit {total}"));
+    }
+
+    async fn add_up(&mut self, branch: &[usize], leases: &mut Vec<Box<dyn Lease>>) -> Option<i64> {
+        let (mut total, barges) = (0, self.flaw == "barge");
+        for &account in branch {
+            let name = lock_name(if barges { account + NAMES } else { account });
+            let (lease, asked) = self.acquire(&name, true).await?;
+            self.print_hold(
+                Role::Reader,
+                account,
+                lease.fence(),
+                (asked, now()),
+                deadline(&*lease),
+            );
+            let seen = self.teller.read_one(account, &*lease, !barges).await;
+            leases.push(lease);
+            total += seen.ok()?.balance;
+            stall(self.stall()).await;
+        }
+        Some(total)
+    }
+
+    pub(crate) fn wait(&mut self) -> Duration {
         if self.random.u8(..8) == 0 {
             MILLI
         } else {
@@ -68,7 +118,7 @@ impl Task {
         }
     }
 
-    fn stall(&mut self) -> Duration {
+    pub(crate) fn stall(&mut self) -> Duration {
         match self.random.u16(..1000) {
             0..5 => 2 * TTL,
             5..200 => MILLI,
@@ -77,12 +127,16 @@ impl Task {
     }
 
     /// Gives the lease, and when it was asked for.
-    async fn acquire(&mut self, name: &str) -> Option<(Box<dyn Lease>, Time)> {
+    async fn acquire(&mut self, name: &str, is_shared: bool) -> Option<(Box<dyn Lease>, Time)> {
         let (wait, yields, asked) = (self.wait(), self.random.usize(..4), now());
-        let acquire = async { self.locker.acquire(name).await.map(Some) };
+        let (acquire, try_acquire) = match self.shared.as_ref().filter(|_| is_shared) {
+            Some(locker) => (locker.acquire_shared(name), locker.try_acquire_shared(name)),
+            None => (self.locker.acquire(name), self.locker.try_acquire(name)),
+        };
+        let acquire = async { acquire.await.map(Some) };
         let lease = granted(match self.random.u8(..20) {
-            0..2 => Some(self.locker.try_acquire(name).await),
-            2 => drop_after(yields, self.locker.try_acquire(name)).await,
+            0..2 => Some(try_acquire.await),
+            2 => drop_after(yields, try_acquire).await,
             3..5 => drop_after(yields, acquire).await,
             _ => timeout(wait, acquire).await.ok(),
         })
@@ -100,9 +154,8 @@ impl Task {
         leases: Pair<'_>,
         waits: [(Time, Time); 2],
     ) {
-        for (lease, wait) in leases.0.into_iter().zip(waits) {
-            let fence = lease.fence().get() | u64::from(self.flaw == "repeat");
-            self.print_hold(lease.name(), fence, wait, deadline(lease));
+        for ((lease, wait), name) in leases.0.into_iter().zip(waits).zip(transfer.names) {
+            self.print_hold(Role::Writer, name, lease.fence(), wait, deadline(lease));
         }
         let seen = self
             .teller
@@ -111,7 +164,7 @@ impl Task {
         // Faults make few stale holders. To the bank, one that lets go and writes on is the same.
         let lets_go = self.random.u8(..5) == 0;
         if lets_go {
-            self.end(leases).await;
+            self.end(&transfer.names, &leases.0).await;
             stall(MILLI * self.random.u32(..4)).await;
         }
         stall(self.stall()).await;
@@ -124,14 +177,14 @@ impl Task {
             }
             Err(failure) => Err(failure),
         };
-        let held = !lets_go && self.end(leases).await;
+        let held = !lets_go && self.end(&transfer.names, &leases.0).await;
         print_outcome(transfer, written, held);
     }
 
-    /// Stops relying on the leases, and says whether both were held until then.
-    async fn end(&mut self, leases: Pair<'_>) -> bool {
-        let (ended, mut both_held) = (now(), true);
-        for lease in leases.0 {
+    /// Stops relying on the leases, and says whether all were held until then.
+    pub(crate) async fn end(&mut self, names: &[usize], leases: &[&dyn Lease]) -> bool {
+        let (ended, mut all_held) = (now(), true);
+        for (&name, &lease) in names.iter().zip(leases) {
             let verdict = match self.random.u8(..4) {
                 0 => lease.extend().await,
                 _ => lease.release().await,
@@ -140,51 +193,72 @@ impl Task {
                 Err(LockError::NotHeld { .. }) => false,
                 verdict => verdict.as_ref().map(|()| true).unwrap(),
             };
-            self.print_end(lease.name(), ended, deadline(lease), held);
-            both_held &= held;
+            self.print_end(name, ended, deadline(lease), held);
+            all_held &= held;
         }
-        both_held
+        all_held
     }
 
-    async fn in_scope(&mut self, transfer: Transfer, is_session: bool) {
+    /// Sometimes, on a database.
+    fn scope(&mut self) -> Option<Scope> {
+        if matches!(&*self.backend, "local" | "file") || self.random.u8(..10) >= 4 {
+            return None;
+        }
+        let is_session = self.random.bool() && self.backend != "pgbouncer";
         // A SQLite transaction that waits keeps the name's holder from writing.
         let is_brief = self.backend == "sqlite" && !is_session;
-        let mut scope = Scope {
-            transfer,
+        Some(Scope {
             is_session,
             wait: if is_brief { MILLI } else { self.wait() },
             stall: self.stall(),
             grants: Vec::new(),
             ended: 0,
-        };
-        let limit = match self.random.u8(..20) {
-            0 => MILLI * self.random.u32(1..20),
-            _ => 4 * LONG_WAIT,
-        };
-        let done = timeout(limit, self.teller.in_scope(&mut scope)).await;
-        let done = done
-            .inspect_err(|_| println!("cancelled"))
-            .unwrap_or(Err(Failure::Unknown));
-        for (name, (fence, asked, granted)) in transfer.names.into_iter().zip(scope.grants) {
-            // A scope that failed claims nothing, and cannot say when its locks ended.
-            let deadline = if done.is_ok() { Time::MAX } else { 0 };
-            self.print_hold(&lock_name(name), fence.get(), (asked, granted), deadline);
-            self.print_end(&lock_name(name), scope.ended, deadline, done.is_ok());
-        }
-        if done.is_err() {
-            sleep(MILLI).await;
-        }
-        print_outcome(transfer, done, true);
+        })
     }
 
-    fn print_hold(&self, name: &str, fence: u64, (asked, granted): (Time, Time), deadline: Time) {
+    fn scope_limit(&mut self) -> Duration {
+        match self.random.u8(..20) {
+            0 => MILLI * self.random.u32(1..20),
+            _ => 4 * LONG_WAIT,
+        }
+    }
+
+    async fn print_scope(&self, role: Role, names: &[usize], scope: Scope, held: bool) {
+        for (&name, (fence, asked, granted)) in names.iter().zip(scope.grants) {
+            self.print_hold(role, name, fence, (asked, granted), 0);
+            self.print_verdict(name, scope.ended, held);
+        }
+        if !held {
+            sleep(MILLI).await;
+        }
+    }
+
+    pub(crate) fn print_hold(
+        &self,
+        role: Role,
+        name: usize,
+        fence: Fence,
+        (asked, granted): (Time, Time),
+        deadline: Time,
+    ) {
+        let fence = match &*self.flaw {
+            "repeat" => fence.get() | 1,
+            "fall" => i64::MAX as u64 - fence.get(),
+            _ => fence.get(),
+        };
         println!(
-            "hold {} {name} {fence} {asked} {granted} {deadline}",
-            self.id
+            "hold {} {} {name} {fence} {asked} {granted} {deadline}",
+            self.id, role as u8
         );
     }
 
-    fn print_end(&self, name: &str, ended: Time, deadline: Time, held: bool) {
+    /// Ends a hold whose lease is out of sight. A call that failed claims nothing, and cannot say
+    /// when its lock ended.
+    pub(crate) fn print_verdict(&self, name: usize, ended: Time, held: bool) {
+        self.print_end(name, ended, if held { Time::MAX } else { 0 }, held);
+    }
+
+    fn print_end(&self, name: usize, ended: Time, deadline: Time, held: bool) {
         println!(
             "end {} {name} {ended} {deadline} {}",
             self.id,
@@ -203,11 +277,19 @@ fn print_outcome(transfer: Transfer, written: Result<(), Failure>, held: bool) {
     println!("transfer {} {}", transfer.id, outcome as u8);
 }
 
+async fn within<T>(limit: Duration, scope: Access<'_, T>) -> Result<T, Failure> {
+    let done = timeout(limit, scope).await;
+    done.inspect_err(|_| println!("cancelled"))
+        .unwrap_or(Err(Failure::Unknown))
+}
+
 /// What a wait got, where `None` is one that was dropped.
-async fn granted<T>(outcome: Option<Result<Option<T>>>) -> Option<T> {
+pub(crate) async fn granted<T>(outcome: Option<Result<Option<T>>>) -> Option<T> {
     match outcome {
         Some(Ok(Some(granted))) => return Some(granted),
-        Some(Ok(None) | Err(LockError::NotHeld { .. })) => yield_now().await,
+        Some(Ok(None) | Err(LockError::NotHeld { .. } | LockError::StaleFence { .. })) => {
+            yield_now().await
+        }
         Some(Err(error)) if error.is_transient() => sleep(5 * MILLI).await,
         Some(Err(error)) => panic!("{error}"),
         None => println!("cancelled"),
@@ -216,7 +298,7 @@ async fn granted<T>(outcome: Option<Result<Option<T>>>) -> Option<T> {
 }
 
 /// Never later than the true deadline.
-fn deadline(lease: &dyn Lease) -> Time {
+pub(crate) fn deadline(lease: &dyn Lease) -> Time {
     let Some(deadline) = lease.deadliner().map(|lease| lease.deadline()) else {
         return Time::MAX;
     };

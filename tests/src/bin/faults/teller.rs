@@ -9,10 +9,13 @@ use lock_tests::sql::Db;
 use tokio::sync::{Mutex, mpsc};
 
 use crate::{
-    bank::{Account, Transfer, lock_name},
+    bank::{Account, BRANCH, Transfer, lock_name},
     history::{Time, now},
     sql_bank,
 };
+
+/// Bounds the waits that are meant to succeed.
+pub(crate) const LONG_WAIT: Duration = Duration::from_secs(15);
 
 /// The leases on a transfer's two names.
 #[derive(Clone, Copy)]
@@ -48,9 +51,8 @@ impl From<Error> for Failure {
 
 pub(crate) type Access<'a, T> = BoxFuture<'a, Result<T, Failure>>;
 
-/// A transfer under the locks of a transaction or a session, which checks no fence.
+/// Work under the locks of a transaction or a session, which checks no fence.
 pub(crate) struct Scope {
-    pub(crate) transfer: Transfer,
     pub(crate) is_session: bool,
     pub(crate) wait: Duration,
     pub(crate) stall: Duration,
@@ -72,10 +74,9 @@ impl Scope {
         Ok(())
     }
 
-    async fn decide(&mut self, seen: [Account; 2]) -> [Account; 2] {
+    async fn work(&mut self) {
         stall(self.stall).await;
         self.ended = now();
-        self.transfer.apply(seen)
     }
 }
 
@@ -102,7 +103,19 @@ pub(crate) trait Teller: Send + Sync {
         accounts: [Account; 2],
     ) -> Access<'a, ()>;
 
-    fn in_scope<'a>(&'a self, _: &'a mut Scope) -> Access<'a, ()> {
+    fn read_one<'a>(
+        &'a self,
+        name: usize,
+        lease: &'a dyn Lease,
+        fenced: bool,
+    ) -> Access<'a, Account>;
+
+    fn transfer_in<'a>(&'a self, _: &'a mut Scope, _: Transfer) -> Access<'a, ()> {
+        unreachable!("only a database has scopes")
+    }
+
+    /// The total of a branch, under shared locks.
+    fn audit_in<'a>(&'a self, _: &'a mut Scope, _: [usize; BRANCH]) -> Access<'a, i64> {
         unreachable!("only a database has scopes")
     }
 }
@@ -122,30 +135,35 @@ impl Remote {
             .then_some(answer)
             .ok_or(Failure::Refused)
     }
-
-    async fn read_one(&self, lease: &dyn Lease, fenced: bool) -> Result<Account, Failure> {
-        let fence = if fenced { lease.fence().get() } else { 0 };
-        let answer = self
-            .ask("read", format!("{} {fence}", lease.name()))
-            .await?;
-        Ok(Account {
-            balance: answer[0],
-            moves: answer[1],
-        })
-    }
 }
 
 impl Teller for Remote {
+    fn read_one<'a>(
+        &'a self,
+        name: usize,
+        lease: &'a dyn Lease,
+        fenced: bool,
+    ) -> Access<'a, Account> {
+        let fence = if fenced { lease.fence().get() } else { 0 };
+        Box::pin(async move {
+            let answer = self.ask("read", format!("{name} {fence}")).await?;
+            Ok(Account {
+                balance: answer[0],
+                moves: answer[1],
+            })
+        })
+    }
+
     fn read<'a>(
         &'a self,
-        _: Transfer,
+        transfer: Transfer,
         Pair([a, b]): Pair<'a>,
         fenced: bool,
     ) -> Access<'a, [Account; 2]> {
         Box::pin(async move {
             Ok([
-                self.read_one(a, fenced).await?,
-                self.read_one(b, fenced).await?,
+                self.read_one(transfer.names[0], a, fenced).await?,
+                self.read_one(transfer.names[1], b, fenced).await?,
             ])
         })
     }
@@ -165,6 +183,24 @@ impl Teller for Remote {
 }
 
 impl<DB: Db> Teller for SqlLocker<DB> {
+    fn read_one<'a>(
+        &'a self,
+        name: usize,
+        lease: &'a dyn Lease,
+        fenced: bool,
+    ) -> Access<'a, Account> {
+        Box::pin(async move {
+            let seen = if fenced {
+                self.with_fenced_transaction(lease, async |tx| read::<DB>(tx, name).await)
+                    .await
+            } else {
+                self.with_transaction(async |tx| read::<DB>(tx, name).await)
+                    .await
+            };
+            Ok(seen?)
+        })
+    }
+
     fn read<'a>(
         &'a self,
         transfer: Transfer,
@@ -174,11 +210,11 @@ impl<DB: Db> Teller for SqlLocker<DB> {
         Box::pin(async move {
             let seen: Result<_, Error> = if fenced {
                 self.with_fenced_transaction(&leases, async |tx| {
-                    Ok(sql_bank::read::<DB>(tx, transfer).await?)
+                    Ok(sql_bank::read_both::<DB>(tx, transfer).await?)
                 })
                 .await
             } else {
-                self.with_transaction(async |tx| Ok(sql_bank::read::<DB>(tx, transfer).await?))
+                self.with_transaction(async |tx| Ok(sql_bank::read_both::<DB>(tx, transfer).await?))
                     .await
             };
             Ok(seen?)
@@ -214,8 +250,39 @@ impl<DB: Db> Teller for SqlLocker<DB> {
         })
     }
 
-    fn in_scope<'a>(&'a self, scope: &'a mut Scope) -> Access<'a, ()> {
-        let (transfer, wait) = (scope.transfer, scope.wait);
+    fn audit_in<'a>(&'a self, scope: &'a mut Scope, branch: [usize; BRANCH]) -> Access<'a, i64> {
+        // Sessions and transactions have the same methods, and no trait in common.
+        macro_rules! audit {
+            ($conn:ident) => {{
+                let mut total = 0;
+                for account in branch {
+                    let (name, wait) = (lock_name(account), scope.wait);
+                    scope
+                        .lock(async {
+                            if wait == LONG_WAIT {
+                                return $conn.lock_shared(&name).await;
+                            }
+                            let fence = $conn.try_lock_shared(&name).await?;
+                            fence.ok_or_else(|| LockError::timed_out(&name, wait))
+                        })
+                        .await?;
+                    total += read::<DB>($conn, account).await?.balance;
+                    scope.work().await;
+                }
+                Ok::<_, Error>(total)
+            }};
+        }
+        Box::pin(async move {
+            Ok(if scope.is_session {
+                self.with_session(async |session| audit!(session)).await?
+            } else {
+                self.with_transaction(async |tx| audit!(tx)).await?
+            })
+        })
+    }
+
+    fn transfer_in<'a>(&'a self, scope: &'a mut Scope, transfer: Transfer) -> Access<'a, ()> {
+        let wait = scope.wait;
         Box::pin(async move {
             let done: Result<_, Error> = if scope.is_session {
                 self.with_session(async |session| {
@@ -225,9 +292,10 @@ impl<DB: Db> Teller for SqlLocker<DB> {
                             .await?;
                     }
                     let seen = session.with_transaction(async |tx| {
-                        Ok::<_, Error>(sql_bank::read::<DB>(tx, transfer).await?)
+                        Ok::<_, Error>(sql_bank::read_both::<DB>(tx, transfer).await?)
                     });
-                    let accounts = scope.decide(seen.await?).await;
+                    let accounts = transfer.apply(seen.await?);
+                    scope.work().await;
                     session
                         .with_transaction(async |tx| {
                             Ok(sql_bank::write::<DB>(tx, transfer, accounts).await?)
@@ -240,9 +308,8 @@ impl<DB: Db> Teller for SqlLocker<DB> {
                     for name in transfer.names {
                         scope.lock(tx.lock_timeout(&lock_name(name), wait)).await?;
                     }
-                    let accounts = scope
-                        .decide(sql_bank::read::<DB>(tx, transfer).await?)
-                        .await;
+                    let accounts = transfer.apply(sql_bank::read_both::<DB>(tx, transfer).await?);
+                    scope.work().await;
                     Ok(sql_bank::write::<DB>(tx, transfer, accounts).await?)
                 })
                 .await
@@ -250,4 +317,8 @@ impl<DB: Db> Teller for SqlLocker<DB> {
             Ok(done?)
         })
     }
+}
+
+async fn read<DB: Db>(conn: &mut DB::Connection, name: usize) -> Result<Account, Error> {
+    Ok(sql_bank::read::<DB>(conn, name).await?)
 }

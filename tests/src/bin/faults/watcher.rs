@@ -15,7 +15,7 @@ use tokio::{
 use crate::{
     Plan,
     bank::Account,
-    history::{History, Hold, Outcome, Verdict},
+    history::{History, Hold, Outcome, Role, Run, Verdict},
 };
 
 #[derive(Clone, Copy)]
@@ -120,9 +120,10 @@ impl Recorder {
             .collect();
         let mut history = self.history.lock().unwrap();
         match (event, &numbers[..]) {
-            ("hold", &[task, name, fence, asked, granted, deadline]) => {
+            ("hold", &[task, role, name, fence, asked, granted, deadline]) => {
                 let hold = Hold {
                     worker: self.worker,
+                    role: Role::ALL[role as usize],
                     name: name as usize,
                     fence: Fence::try_from(fence).unwrap(),
                     asked,
@@ -163,6 +164,7 @@ impl Recorder {
                     Verdict::Told
                 };
                 let hold = self.open.remove(&(task, name)).unwrap();
+                *history.confirmed.entry(hold.role).or_default() += held as usize;
                 history.holds.push(Hold {
                     ended,
                     deadline,
@@ -170,6 +172,13 @@ impl Recorder {
                     ..hold
                 });
             }
+            ("audit", &[total]) => history.audits.push(total),
+            ("run", &[job, period, called, returned]) => history.runs.push(Run {
+                job,
+                period,
+                called,
+                returned,
+            }),
             ("cancelled", _) => history.cancelled += 1,
             ("leftover", _) => history.leftovers.push(rest.to_owned()),
             _ => panic!("a worker said {line:?}"),

@@ -1,10 +1,12 @@
-//! A process whose tasks make transfers, and which [`crate::watcher`] commands.
+//! A process whose tasks take locks, and which [`crate::watcher`] commands.
 
 use std::{fs, sync::Arc, time::Duration};
 
-use lock_core::{LockError, Locker, LockerExt, Result};
+use futures_util::future::join_all;
+use lock_core::{LockError, LockerExt, MarkStore, Permits, Result, SharedLocker};
 use lock_file::FileLocker;
 use lock_local::LocalLocker;
+use lock_sql::SqlLocker;
 use lock_tests::sql::{Db, pool};
 use sqlx::{MySql, Postgres, Sqlite};
 use tokio::{
@@ -17,8 +19,9 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    NAMES, SESSION_TIMEOUT, TTL,
+    NAMES, PERMITS, SESSION_TIMEOUT, TTL,
     bank::lock_name,
+    patterns::{self, EXPORTS},
     task::Task,
     teller::{Remote, Teller},
 };
@@ -26,12 +29,16 @@ use crate::{
 /// How long what is left over gets to go away.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// A locker, and the way to its database if it has one.
-type Backend = (Arc<dyn Locker>, Option<Arc<dyn Teller>>);
+/// A locker, the same if it has shared leases, and the way to its database if it has one.
+type Backend = (
+    Arc<dyn MarkStore>,
+    Option<Arc<dyn SharedLocker>>,
+    Option<Arc<dyn Teller>>,
+);
 
 pub(crate) async fn run(backend: &str, target: &str, seed: u64, flaw: &str) {
     let before = usage();
-    let (locker, database) = loop {
+    let (locker, shared, database) = loop {
         match open(backend, target).await {
             Ok(opened) => break opened,
             Err(LockError::BackendFailed { .. }) => sleep(Duration::from_millis(10)).await,
@@ -40,7 +47,10 @@ pub(crate) async fn run(backend: &str, target: &str, seed: u64, flaw: &str) {
     };
     let (stop, mut tasks, mut answers) = (CancellationToken::new(), JoinSet::new(), Vec::new());
     let mut seeds = fastrand::Rng::with_seed(seed);
-    for id in 0..if backend == "local" { 16 } else { 4 } {
+    let count = PERMITS + usize::from(flaw == "oversell");
+    let permits = Permits::new(locker.clone(), EXPORTS, count).unwrap();
+    // Of each seven tasks, four are at the bank.
+    for id in 0..if backend == "local" { 28 } else { 7 } {
         let (sender, receiver) = mpsc::unbounded_channel();
         answers.push(sender);
         let remote = Remote {
@@ -51,6 +61,8 @@ pub(crate) async fn run(backend: &str, target: &str, seed: u64, flaw: &str) {
         let mut task = Task {
             id,
             locker: Arc::clone(&locker),
+            shared: shared.clone(),
+            permits: permits.clone(),
             teller: database.clone().unwrap_or(Arc::new(remote)),
             random: seeds.fork(),
             backend: backend.to_owned(),
@@ -58,7 +70,13 @@ pub(crate) async fn run(backend: &str, target: &str, seed: u64, flaw: &str) {
         };
         tasks.spawn(async move {
             while !stop.is_cancelled() {
-                task.attempt().await;
+                match id % 7 {
+                    0 => task.hold_permit().await,
+                    1 => task.run_job().await,
+                    2 => task.lead().await,
+                    _ if task.shared.is_some() && task.random.u8(..4) == 0 => task.audit().await,
+                    _ => task.transfer().await,
+                }
             }
         });
     }
@@ -89,16 +107,15 @@ pub(crate) async fn run(backend: &str, target: &str, seed: u64, flaw: &str) {
 
     if flaw == "leak" {
         std::mem::forget(locker.try_acquire(&lock_name(0)).await);
+        std::mem::forget(permits.try_acquire().await);
     }
-    let mut leftovers = Vec::new();
-    // One at a time, since behind a pooler a locker has room for only a few.
-    for name in 0..NAMES {
-        let lease = locker.acquire_timeout(&lock_name(name), GRACE).await;
-        if let Err(error) = lease {
-            leftovers.push(format!("a name cannot be acquired: {error}"));
-        }
-    }
-    drop((locker, database));
+    let names = (0..NAMES).map(lock_name).chain(patterns::lock_names());
+    let failures = join_all(names.map(async |name| {
+        let error = locker.acquire_timeout(&name, GRACE).await.err()?;
+        Some(format!("{name} cannot be acquired: {error}"))
+    }));
+    let mut leftovers = Vec::from_iter(failures.await.into_iter().flatten());
+    drop((locker, shared, database, permits));
     let start = Instant::now();
     while usage() != before && start.elapsed() < GRACE {
         sleep(Duration::from_millis(10)).await;
@@ -122,17 +139,29 @@ fn usage() -> (usize, usize) {
 }
 
 async fn open(backend: &str, target: &str) -> Result<Backend> {
-    async fn connect<DB: Db>(url: &str) -> Result<Backend> {
+    async fn connect<DB: Db>(url: &str) -> Result<Arc<SqlLocker<DB>>> {
         let builder = DB::builder(pool(url, 6), "").session_timeout(SESSION_TIMEOUT);
-        let locker = Arc::new(builder.connect().await?);
-        Ok((locker.clone(), Some(locker)))
+        // Behind a pooler, the default has no room for all that the tasks can hold at once.
+        Ok(Arc::new(builder.max_held(32).connect().await?))
     }
 
-    match backend {
-        "local" => Ok((Arc::new(LocalLocker::new(TTL)?), None)),
-        "file" => Ok((Arc::new(FileLocker::open(target).await?), None)),
-        "sqlite" => connect::<Sqlite>(target).await,
-        "postgres" | "pgbouncer" => connect::<Postgres>(target).await,
-        _ => connect::<MySql>(target).await,
+    fn plain(locker: impl MarkStore + SharedLocker + 'static) -> Backend {
+        let locker = Arc::new(locker);
+        (locker.clone(), Some(locker), None)
     }
+
+    fn sql(locker: Arc<impl MarkStore + SharedLocker + Teller + 'static>) -> Backend {
+        (locker.clone(), Some(locker.clone()), Some(locker))
+    }
+
+    Ok(match backend {
+        "local" => plain(LocalLocker::new(TTL)?),
+        "file" => plain(FileLocker::open(target).await?),
+        "sqlite" => sql(connect::<Sqlite>(target).await?),
+        "postgres" | "pgbouncer" => sql(connect::<Postgres>(target).await?),
+        _ => {
+            let locker = connect::<MySql>(target).await?;
+            (locker.clone(), None, Some(locker))
+        }
+    })
 }

@@ -1,0 +1,116 @@
+//! The tasks that hold permits, run periodic jobs and lead.
+
+use std::{
+    sync::atomic::{AtomicI64, Ordering::Relaxed},
+    time::{Duration, UNIX_EPOCH},
+};
+
+use futures_util::future::join;
+use lock_core::{Lease, LockError, LockerExt, OncePer};
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    PERMITS,
+    history::{Role, now},
+    task::{MILLI, Task, deadline, granted},
+    teller::stall,
+};
+
+pub(crate) const EXPORTS: &str = "exports";
+const LEADER: &str = "leader";
+/// One that is often due, and one whose mark has to outlast the faults.
+const JOBS: [(&str, Duration); 2] = [
+    ("often", Duration::from_millis(50)),
+    ("hourly", Duration::from_secs(3600)),
+];
+/// How long a task rests between turns, which leaves most of the run to the bank.
+const REST: Duration = Duration::from_millis(20);
+
+/// Every lock that these tasks take.
+pub(crate) fn lock_names() -> impl Iterator<Item = String> {
+    let slots = (0..PERMITS).map(|slot| slot.to_string());
+    let parts = slots.chain(["queue", "entry"].map(String::from));
+    let permits = parts.map(|part| format!("fenced-lock/permits/{part}/{EXPORTS}"));
+    permits.chain([LEADER, JOBS[0].0, JOBS[1].0].map(String::from))
+}
+
+impl Task {
+    pub(crate) async fn hold_permit(&mut self) {
+        let (wait, tries, asked) = (self.wait(), self.random.u8(..8) == 0, now());
+        let permit = timeout(wait, async {
+            match tries {
+                true => self.permits.try_acquire().await,
+                false => self.permits.acquire().await.map(Some),
+            }
+        });
+        if let Some(permit) = granted(permit.await.ok()).await {
+            let (slot, fence) = (permit.slot(), permit.fence());
+            self.print_hold(Role::Permit, slot, fence, (asked, now()), deadline(&permit));
+            // Mostly longer than the rest, so that others have to wait.
+            stall(REST.mul_f64(self.random.f64() * 3.0)).await;
+            self.end(&[slot], &[&permit]).await;
+        }
+        self.rest().await;
+    }
+
+    pub(crate) async fn run_job(&mut self) {
+        let job = self.random.usize(..JOBS.len());
+        let ((name, period), time, wait) = (JOBS[job], self.stall(), self.wait());
+        let period_now = || UNIX_EPOCH.elapsed().unwrap().as_nanos() / period.as_nanos();
+        let (called, ended) = (now(), AtomicI64::new(0));
+        let work = async |fence| {
+            ended.store(now(), Relaxed);
+            self.print_hold(Role::Job, job, fence, (called, ended.load(Relaxed)), 0);
+            stall(time).await;
+            ended.store(now(), Relaxed);
+            Ok::<_, LockError>(())
+        };
+        let call = timeout(wait, async {
+            match &*self.flaw {
+                "forget" => self.locker.try_with_lock(name, work).await,
+                _ => self.locker.once_per(name, period, work).await,
+            }
+        });
+        // The call reads the clock when it is first polled, which is between these two readings.
+        let before = period_now();
+        let (outcome, after) = join(call, async { period_now() }).await;
+        let succeeded = granted(outcome.ok()).await.is_some();
+        if let ended @ 1.. = ended.into_inner() {
+            self.print_verdict(job, ended, succeeded);
+        }
+        if succeeded && before == after {
+            println!("run {job} {before} {called} {}", now());
+        }
+        self.rest().await;
+    }
+
+    /// Leads for a while, however many terms that takes, and steps down.
+    pub(crate) async fn lead(&mut self) {
+        let (beats, wait, called) = (self.random.u8(1..40), self.wait(), now());
+        // When the latest term last acted as the leader.
+        let acted = AtomicI64::new(0);
+        let term = async |fence| {
+            let (elected, deposed) = (now(), acted.load(Relaxed));
+            if deposed != 0 {
+                self.print_verdict(0, deposed, false);
+            }
+            self.print_hold(Role::Leader, 0, fence, (called.max(deposed), elected), 0);
+            acted.store(elected, Relaxed);
+            for _ in 0..beats {
+                sleep(MILLI).await;
+                acted.store(now(), Relaxed);
+            }
+            Ok::<_, LockError>(Some(()))
+        };
+        let outcome = timeout(wait, self.locker.lead(LEADER, &term)).await;
+        let stepped_down = granted(outcome.ok()).await.is_some();
+        if let acted @ 1.. = acted.into_inner() {
+            self.print_verdict(0, acted, stepped_down);
+        }
+        self.rest().await;
+    }
+
+    async fn rest(&mut self) {
+        sleep(REST.mul_f64(self.random.f64() * 2.0)).await;
+    }
+}
