@@ -106,7 +106,8 @@ pub(crate) async fn run(plan: &Plan) -> History {
     history
 }
 
-/// Waits for `due` grants in all, and for new holders in every role. Fails with one that gets none.
+/// Waits for `due` grants in all, and for a new holder in every role, which must also have had its
+/// share of them. Fails with a role that gets none.
 async fn progress(history: &Mutex<History>, due: usize, has_readers: bool) -> Result<(), Role> {
     let grants = || history.lock().unwrap().holds.len();
     let confirmed = |role| {
@@ -119,18 +120,15 @@ async fn progress(history: &Mutex<History>, due: usize, has_readers: bool) -> Re
             .unwrap_or(0)
     };
     let due = due.max(grants() + 20);
-    let before = Role::ALL.map(|role| (role, confirmed(role)));
-    let advance = async |role, from| {
-        let advanced = wait_until(|| confirmed(role) > from).await;
-        advanced.then_some(()).ok_or(role)
-    };
-    for (role, from) in before {
-        if has_readers || role != Role::Reader {
-            advance(role, from).await?;
+    let targets = Role::ALL.map(|role| (role, (confirmed(role) + 1).max(due / 200)));
+    for (role, target) in targets {
+        let is_due = || confirmed(role) < target || (role == Role::Writer && grants() < due);
+        while is_due() && (has_readers || role != Role::Reader) {
+            let before = confirmed(role);
+            if !wait_until(|| confirmed(role) > before).await {
+                return Err(role);
+            }
         }
-    }
-    while grants() < due {
-        advance(Role::Writer, confirmed(Role::Writer)).await?;
     }
     Ok(())
 }
