@@ -24,7 +24,12 @@ fn passes(backend: &str) {
 }
 
 fn is_caught(backend: &str, flaw: &str, violations: &[&str]) {
-    let (passed, report) = run(&[backend, flaw, "faults=0", "grants=2000"]);
+    let grants = if backend == "postgres" {
+        "grants=800"
+    } else {
+        "grants=2000"
+    };
+    let (passed, report) = run(&[backend, flaw, "faults=0", grants]);
     for violation in violations {
         assert!(
             !passed && report.contains(violation),

@@ -102,6 +102,7 @@ impl Task {
                 (asked, now()),
                 deadline(&*lease),
             );
+            // Fenced, since a lock cannot keep out a writer that has lost its own.
             let seen = self.teller.read_one(account, &*lease, !barges).await;
             leases.push(lease);
             total += seen.ok()?.balance;
@@ -162,10 +163,16 @@ impl Task {
             .read(transfer, leases, self.flaw != "unfenced")
             .await;
         // Faults make few stale holders. To the bank, one that lets go and writes on is the same.
-        let lets_go = self.random.u8(..5) == 0;
+        // Unfenced reads show only where the next holder reads before that write, so make more such.
+        let (odds, longest) = if self.flaw == "unfenced" {
+            (1, 40)
+        } else {
+            (5, 4)
+        };
+        let lets_go = self.random.u8(..odds) == 0;
         if lets_go {
             self.end(&transfer.names, &leases.0).await;
-            stall(MILLI * self.random.u32(..4)).await;
+            stall(MILLI * self.random.u32(..longest)).await;
         }
         stall(self.stall()).await;
         // It writes without a look at its leases, as a holder that has stalled would.
@@ -244,6 +251,8 @@ impl Task {
         let fence = match &*self.flaw {
             "repeat" => fence.get() | 1,
             "fall" => i64::MAX as u64 - fence.get(),
+            // In order, so that the checker finds the overlaps and not the unrelated counters.
+            "split" | "barge" => granted as u64,
             _ => fence.get(),
         };
         println!(
