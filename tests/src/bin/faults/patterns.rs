@@ -5,7 +5,6 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use futures_util::future::join;
 use lock_core::{Lease, LockError, LockerExt, OncePer};
 use tokio::time::{sleep, timeout};
 
@@ -58,7 +57,9 @@ impl Task {
         let ((name, period), time, wait) = (JOBS[job], self.stall(), self.wait());
         let period_now = || UNIX_EPOCH.elapsed().unwrap().as_nanos() / period.as_nanos();
         let (called, ended) = (now(), AtomicI64::new(0));
+        let (called_in, mut began_in) = (period_now(), 0);
         let work = async |fence| {
+            began_in = period_now();
             ended.store(now(), Relaxed);
             self.print_hold(Role::Job, job, fence, (called, ended.load(Relaxed)), 0);
             stall(time).await;
@@ -71,15 +72,13 @@ impl Task {
                 _ => self.locker.once_per(name, period, work).await,
             }
         });
-        // The call reads the clock when it is first polled, which is between these two readings.
-        let before = period_now();
-        let (outcome, after) = join(call, async { period_now() }).await;
-        let succeeded = granted(outcome.ok()).await.is_some();
+        let succeeded = granted(call.await.ok()).await.is_some();
         if let ended @ 1.. = ended.into_inner() {
             self.print_verdict(job, ended, succeeded);
         }
-        if succeeded && before == after {
-            println!("run {job} {before} {called} {}", now());
+        // A call that spans two periods may count for either.
+        if succeeded && called_in == began_in {
+            println!("run {job} {called_in} {called} {}", now());
         }
         self.rest().await;
     }

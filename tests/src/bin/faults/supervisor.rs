@@ -119,8 +119,8 @@ async fn progress(history: &Mutex<History>, due: usize, has_readers: bool) -> Re
             .copied()
             .unwrap_or(0)
     };
-    let due = due.max(grants() + 20);
-    let targets = Role::ALL.map(|role| (role, (confirmed(role) + 1).max(due / 200)));
+    let share = |role| due / if role == Role::Writer { 2 } else { 200 };
+    let targets = Role::ALL.map(|role| (role, share(role).max(confirmed(role) + 1)));
     for (role, target) in targets {
         let is_due = || confirmed(role) < target || (role == Role::Writer && grants() < due);
         while is_due() && (has_readers || role != Role::Reader) {
