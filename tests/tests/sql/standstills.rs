@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use lock_core::{Fence, Lease};
+use lock_core::{Fence, Lease, LockerExt};
 use lock_sql::{Error, SqlLocker};
 use sqlx::{Connection, Postgres};
 use tokio::{sync::Barrier, time::sleep};
@@ -13,6 +13,7 @@ use crate::env::*;
 on!(servers:
     a_wait_on_a_connection_with_leases_causes_no_deadlock,
     a_cycle_through_a_record_ends,
+    a_stale_set_does_not_keep_one_record_while_it_waits_for_another,
     a_backup_of_the_records_fails_no_scope_and_ends_no_lease,
     a_close_fails_a_waiting_scope,
 );
@@ -20,7 +21,7 @@ mod own {
     use super::*;
     on!(postgres: a_try_at_a_locked_record_is_busy);
 }
-on!(pgbouncer: a_try_at_a_locked_record_is_busy);
+on!(pgbouncer: a_try_at_a_locked_record_is_busy, a_stale_set_does_not_keep_one_record_while_it_waits_for_another);
 on!(sqlite: a_transaction_that_stepped_aside_gets_back_in, a_session_lets_a_waiting_transaction_by);
 
 /// Gives `name` a fence record.
@@ -71,6 +72,27 @@ async fn a_cycle_through_a_record_ends<DB: Db>(env: Env<DB>) {
         panic!("{outcomes:?}");
     };
     assert_code(victim, "LOCK_DEADLOCK");
+}
+
+/// No server can see this cycle if whoever has the record waits for the other name's lease.
+async fn a_stale_set_does_not_keep_one_record_while_it_waits_for_another<DB: Db>(env: Env<DB>) {
+    let locks = env.locker().await;
+    // One of the two comes second in the order of the records.
+    for (busy, other) in [("x", "y"), ("y", "x")] {
+        let stale = locks.acquire_all(["x", "y"]).await.unwrap();
+        stale.release().await.unwrap();
+        let later = locks.acquire(busy).await.unwrap();
+        let meanwhile = locks.with_fenced_transaction(&later, async |_| {
+            let late = locks.with_fenced_transaction(&stale, async |_| Ok::<_, Error>(()));
+            assert_code(soon("the stale set", late).await, "LOCK_NOT_HELD");
+            let holder = locks.acquire(other).await?;
+            let fenced = locks.with_fenced_transaction(&holder, async |_| Ok::<_, Error>(()));
+            soon("the other name's holder", fenced).await?;
+            Ok::<_, Error>(holder.release().await?)
+        });
+        meanwhile.await.unwrap();
+        later.release().await.unwrap();
+    }
 }
 
 async fn a_backup_of_the_records_fails_no_scope_and_ends_no_lease<DB: Db>(env: Env<DB>) {

@@ -72,14 +72,16 @@ fn unmark(scope: Option<Token>) -> Option<String> {
 
 #[async_trait]
 impl LockSql<MySql> for MyScopes {
-    fn begin(&self, scope: Option<Token>) -> String {
-        let mark = scope.map(|token| format!("DO GET_LOCK('{token}', 0);"));
+    fn mark(&self, scope: Token) -> String {
+        format!("DO GET_LOCK('{scope}', 0);")
+    }
+
+    fn begin(&self) -> String {
         // If a deadlock ends the transaction, what follows must not commit piecemeal, and the
         // savepoint's absence shows at the end. If a drop ends it, later writes must fail.
         format!(
-            "{} SET SESSION autocommit = 0, {}_read_only = 1; SET TRANSACTION ISOLATION LEVEL {};
+            "SET SESSION autocommit = 0, {}_read_only = 1; SET TRANSACTION ISOLATION LEVEL {};
              START TRANSACTION READ WRITE; SAVEPOINT fenced_lock_whole",
-            mark.unwrap_or_default(),
             self.flavour.tx(),
             self.isolation.sql()
         )

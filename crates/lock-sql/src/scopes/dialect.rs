@@ -31,8 +31,13 @@ pub(crate) trait Locks<DB: Database>: Send + Sync {
     /// Resolves if the server goes silent.
     fn silence(&self) -> BoxFuture<'static, LockError>;
 
-    /// Begins a transaction, which `is_whole` if there is no session around it.
-    fn begin(&self, is_whole: bool) -> String;
+    /// Goes before the first statement of a transaction that is whole, with no session around it,
+    /// so that [`abandon`](Self::abandon) can find its connection.
+    fn mark(&self) -> String {
+        String::new()
+    }
+
+    fn begin(&self) -> String;
 
     /// Undoes the settings of [`begin`](Self::begin) after a rollback.
     fn after_rollback(&self, is_whole: bool) -> Option<String>;

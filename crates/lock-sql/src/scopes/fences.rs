@@ -1,5 +1,7 @@
 //! Fence checks.
 
+use std::{future::pending, time::Duration};
+
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lock_core::{Fence, Lease, LockError, Result, backend::check_name};
 use sqlx::Database;
@@ -9,10 +11,12 @@ use super::{
     level::Level,
     scope::{Raised, Scope},
 };
-use crate::error::failed;
+use crate::{clock::Clock, error::failed};
 
 /// Bounds a statement.
 const LARGEST_CHECK: usize = 500;
+/// How long a set that is over may wait for its records.
+const STALE_WAIT: Duration = Duration::from_secs(1);
 
 /// The leases of a fenced transaction, in the order in which every such transaction locks records.
 pub(super) struct Fencing<'a> {
@@ -32,15 +36,11 @@ impl<'a> Fencing<'a> {
         Self { leases, accesses }
     }
 
-    /// Before the transaction begins, so that scopes see the records, a rollback cannot undo them,
-    /// and its snapshot is taken after every earlier holder's transaction has ended.
-    pub(super) async fn record<DB: Database>(&self, scope: &mut Scope<DB>) -> sqlx::Result<()> {
-        for accesses in self.accesses.chunks(LARGEST_CHECK) {
-            scope
-                .query(scope.locks.dialect().commit_accesses(accesses))
-                .await?;
-        }
-        Ok(())
+    /// To run before the transaction begins, so that scopes see the records, a rollback cannot undo
+    /// them, and its snapshot is taken after every earlier holder's transaction has ended.
+    pub(super) fn records<DB: Database>(&self, dialect: &dyn Dialect<DB>) -> Vec<String> {
+        let chunks = self.accesses.chunks(LARGEST_CHECK);
+        chunks.map(|chunk| dialect.commit_accesses(chunk)).collect()
     }
 
     /// As the transaction's first step.
@@ -57,6 +57,22 @@ impl<'a> Fencing<'a> {
             }
         }
         // A scope that took a name before it had a record has left no trace there.
+        self.extend().await
+    }
+
+    /// Resolves if a lease of a set is over. Its transaction keeps some records while it waits for
+    /// others, perhaps in a cycle through a lease, which no server can see.
+    pub(super) async fn lapsed(&self, clock: &Clock) -> LockError {
+        while self.leases.len() > 1 {
+            clock.sleep(STALE_WAIT).await;
+            if let Err(error) = self.extend().await {
+                return error;
+            }
+        }
+        pending().await
+    }
+
+    async fn extend(&self) -> Result<()> {
         let extends: Vec<_> = self.leases.iter().map(|lease| lease.extend()).collect();
         let extends = stream::iter(extends).buffer_unordered(LARGEST_CHECK);
         extends.try_collect().await

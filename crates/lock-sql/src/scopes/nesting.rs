@@ -31,11 +31,17 @@ impl<DB: Database> Level<'_, DB> {
         let mut tried_commit = false;
         let error = 'failed: {
             let open = OpenTransaction(&mut *self);
-            if let Err(error) = open.0.scope.begin(&fencing, is_whole).await {
-                break 'failed error.into();
-            }
-            if let Err(error) = fencing.check(open.0.scope).await {
-                break 'failed error.into();
+            let clock = open.0.scope.context.clock.clone();
+            let begun = tokio::select! {
+                biased;
+                begun = open.0.scope.begin(&fencing, is_whole) => begun,
+                // This drops a statement half-way, and so gives up the connection.
+                error = fencing.lapsed(&clock) => return Err(error.into()),
+            };
+            match begun {
+                Ok(()) => {}
+                Err(Error::Lock(error)) => break 'failed error.into(),
+                Err(Error::Sqlx(error)) => break 'failed error.into(),
             }
             let outcome = work(open.0.inner(Kind::Transaction)).await;
             // sqlx stops counting the transaction if the work dropped a `begin` of its own half-way.
@@ -130,9 +136,17 @@ impl<DB: Database> Level<'_, DB> {
 }
 
 impl<DB: Database> Scope<DB> {
-    async fn begin(&mut self, fencing: &Fencing<'_>, is_whole: bool) -> sqlx::Result<()> {
-        fencing.record(self).await?;
-        begin::<DB>(&mut self.conn, self.locks.begin(is_whole)).await
+    async fn begin(&mut self, fencing: &Fencing<'_>, is_whole: bool) -> Result<(), Error> {
+        let mut mark = if is_whole {
+            self.locks.mark()
+        } else {
+            String::new()
+        };
+        for record in fencing.records(self.locks.dialect()) {
+            self.query(std::mem::take(&mut mark) + &record).await?;
+        }
+        begin::<DB>(&mut self.conn, mark + &self.locks.begin()).await?;
+        Ok(fencing.check(self).await?)
     }
 
     async fn commit(&mut self, first_own: usize, is_whole: bool) -> Result<(), Error> {

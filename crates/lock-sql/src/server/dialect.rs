@@ -15,8 +15,12 @@ use crate::{
 
 #[async_trait]
 pub(crate) trait LockSql<DB: Database>: Dialect<DB> {
-    /// Begins a transaction. One that is a whole scope has that scope's token.
-    fn begin(&self, scope: Option<Token>) -> String;
+    /// Makes the connection of a transaction that is a whole scope known by that scope's token.
+    fn mark(&self, _: Token) -> String {
+        String::new()
+    }
+
+    fn begin(&self) -> String;
 
     fn after_rollback(&self, scope: Option<Token>) -> Option<String>;
 

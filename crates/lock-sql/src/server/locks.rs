@@ -211,8 +211,12 @@ impl<DB: Database> Locks<DB> for ServerLocks<DB> {
         })
     }
 
-    fn begin(&self, is_whole: bool) -> String {
-        self.sql.begin(is_whole.then_some(self.token))
+    fn mark(&self) -> String {
+        self.sql.mark(self.token)
+    }
+
+    fn begin(&self) -> String {
+        self.sql.begin()
     }
 
     fn after_rollback(&self, is_whole: bool) -> Option<String> {

@@ -199,7 +199,7 @@ fn unsupported(operation: &'static str, why: &'static str) -> LockFailure {
 
 #[async_trait]
 impl LockSql<Postgres> for PgScopes {
-    fn begin(&self, _: Option<Token>) -> String {
+    fn begin(&self) -> String {
         format!(
             "BEGIN ISOLATION LEVEL {}; {}",
             self.isolation.sql(),
