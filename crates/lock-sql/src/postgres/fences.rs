@@ -120,32 +120,46 @@ pub(super) struct StepInputs<'a> {
     pub(super) last: &'a str,
 }
 
+impl StepInputs<'_> {
+    fn tried(&self, objects: &Objects) -> String {
+        format!(
+            "SELECT {} AS won, {} AS freed, {} AS epoch, {CLOCK} AS clock,
+                 (SELECT ceiling FROM {} WHERE id = 1) AS ceiling",
+            self.won,
+            self.freed,
+            epoch(objects),
+            objects.state
+        )
+    }
+
+    /// Whether the sequence can be drawn from as it is.
+    fn needs_no_lift(&self, objects: &Objects, lag: i64) -> String {
+        format!(
+            "epoch = {} AND pg_sequence_last_value({}) >= greatest({}, clock - {lag})",
+            self.epoch, objects.sequence, self.last
+        )
+    }
+}
+
+fn step_row(objects: &Objects, value: &str, ceiling: &str) -> String {
+    format!(
+        "SELECT pg_backend_pid(), won, freed, {value}, coalesce({ceiling}, 0), epoch, {SERVER_RUN}, {},
+             (date_part('epoch', clock_timestamp() - statement_timestamp()) * 1e6)::int8",
+        objects.has_rival
+    )
+}
+
 /// One statement that tries and frees locks, then draws a fence, lifting the sequence and
 /// committing a higher ceiling at the level `durability` if need be. It must commit at once.
 pub(super) fn step(objects: &Objects, durability: &str, inputs: &StepInputs<'_>) -> String {
-    let StepInputs {
-        won,
-        freed,
-        wanted,
-        epoch: known,
-        last,
-    } = inputs;
-    let Objects {
-        sequence,
-        state,
-        has_rival,
-        ..
-    } = objects;
-    let (next, epoch) = (next_value(objects), epoch(objects));
-    let (lag, low) = (LARGEST_LAG / 2, HEADROOM / 2);
+    let (wanted, known, last) = (inputs.wanted, inputs.epoch, inputs.last);
+    let (sequence, state) = (&objects.sequence, &objects.state);
+    let (tried, next, low) = (inputs.tried(objects), next_value(objects), HEADROOM / 2);
+    let needs_no_lift = inputs.needs_no_lift(objects, LARGEST_LAG / 2);
+    let row = step_row(objects, "value", "(SELECT ceiling FROM raised), ceiling");
     format!(
-        "WITH tried AS MATERIALIZED (
-             SELECT {won} AS won, {freed} AS freed, {epoch} AS epoch, {CLOCK} AS clock,
-                 (SELECT ceiling FROM {state} WHERE id = 1) AS ceiling
-         ), drawn AS MATERIALIZED (
-             SELECT *, CASE WHEN NOT ({wanted}) THEN NULL
-                 WHEN epoch = {known} AND pg_sequence_last_value({sequence}) >= greatest({last}, clock - {lag})
-                 THEN {next}
+        "WITH tried AS MATERIALIZED ({tried}), drawn AS MATERIALIZED (
+             SELECT *, CASE WHEN NOT ({wanted}) THEN NULL WHEN {needs_no_lift} THEN {next}
                  WHEN pg_advisory_xact_lock(1717923427, 1) IS NOT NULL
                  THEN setval({sequence}, greatest(nextval({sequence}), {last} + 1, clock,
                      CASE WHEN epoch <> {known} THEN ceiling + 1 END)) END AS value
@@ -155,9 +169,19 @@ pub(super) fn step(objects: &Objects, durability: &str, inputs: &StepInputs<'_>)
              WHERE s.id = 1 AND value + {low} > drawn.ceiling
              RETURNING s.ceiling, set_config('synchronous_commit', '{durability}', true)
          )
-         SELECT pg_backend_pid(), won, freed, value, coalesce((SELECT ceiling FROM raised), ceiling, 0),
-             epoch, {SERVER_RUN}, {has_rival},
-             (date_part('epoch', clock_timestamp() - statement_timestamp()) * 1e6)::int8
-         FROM drawn"
+         {row} FROM drawn"
     )
+}
+
+/// A cheaper [`step`], for when one has just drawn. It neither lifts nor raises, so its value can be
+/// missing or above the ceiling.
+pub(super) fn quick_step(objects: &Objects, inputs: &StepInputs<'_>) -> String {
+    let value = format!(
+        "CASE WHEN ({}) AND {} THEN {} END",
+        inputs.wanted,
+        inputs.needs_no_lift(objects, LARGEST_LAG),
+        next_value(objects)
+    );
+    let (row, tried) = (step_row(objects, &value, "ceiling"), inputs.tried(objects));
+    format!("{row} FROM ({tried} OFFSET 0) tried")
 }

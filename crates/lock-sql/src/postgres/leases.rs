@@ -133,7 +133,12 @@ pub(super) struct Direct {
     pid: i32,
     /// For batches without a shared lock, and with.
     steps: [Arc<str>; 2],
+    quick_steps: [Arc<str>; 2],
+    quick_until: Instant,
 }
+
+/// How long after a whole step the sequence is unlikely to need another.
+const QUICK_SPAN: Duration = Duration::from_millis(200);
 
 /// Frees the keys `$2`, of which those in `$6` are shared.
 const FREE: &str = "ARRAY(SELECT CASE WHEN k = ANY($6) THEN pg_advisory_unlock_shared(k)
@@ -168,17 +173,21 @@ impl Direct {
             "ARRAY(SELECT pg_try_advisory_lock(k) FROM unnest($1) k)",
             "ARRAY(SELECT pg_advisory_unlock(k) FROM unnest($2) k)",
         );
-        let steps = [exclusive, (&mixed, FREE)].map(|(won, freed)| {
+        let inputs = [exclusive, (&mixed, FREE)].map(|(won, freed)| {
             let (wanted, epoch, last) = ("$3 OR true = ANY(won)", "$4", "$5");
-            let inputs = StepInputs {
+            StepInputs {
                 won,
                 freed,
                 wanted,
                 epoch,
                 last,
-            };
-            fences::step(&shared.objects, shared.defaults.durability, &inputs)
+            }
         });
+        let (objects, durability) = (&shared.objects, shared.defaults.durability);
+        let steps = inputs
+            .each_ref()
+            .map(|inputs| fences::step(objects, durability, inputs));
+        let quick_steps = inputs.map(|inputs| fences::quick_step(objects, &inputs).into());
         // Prepared in SQL as well, so that they can follow a wait in the same round trip.
         let types = "(int8[], int8[], bool, int8, int8, int8[], int8[])";
         let set_up = format!(
@@ -198,6 +207,8 @@ impl Direct {
             shared,
             pid,
             steps,
+            quick_steps,
+            quick_until: Instant::now(),
         };
         // These also have the statements planned before a caller waits for them.
         this.unlock(&[]).await?;
@@ -231,6 +242,36 @@ impl Direct {
     }
 
     async fn step(&mut self, batch: &Batch, known: Known) -> sqlx::Result<StepRow> {
+        let now = Instant::now();
+        // A draw that is asked for is there to lift the sequence or raise the ceiling.
+        let is_quick = !batch.draw && now < self.quick_until;
+        let mut row = self.send(batch, known, is_quick).await?;
+        let (pid, won, _, value, ceiling, epoch, ..) = &row;
+        let (ceiling, epoch) = (*ceiling, *epoch);
+        match value.map(|value| Draw {
+            value,
+            ceiling,
+            epoch,
+        }) {
+            Some(_) if !is_quick => self.quick_until = now + QUICK_SPAN,
+            Some(draw) if !draw.is_near_ceiling() => {}
+            Some(draw) if draw.value <= ceiling => self.quick_until = now,
+            _ if is_quick && self.is_at(*pid) && won.contains(&true) => {
+                self.quick_until = now;
+                let draw = Batch {
+                    draw: true,
+                    ..Batch::default()
+                };
+                let (_, won, freed, ..) = row;
+                row = self.send(&draw, known, false).await?;
+                (row.1, row.2) = (won, freed);
+            }
+            _ => {}
+        }
+        Ok(row)
+    }
+
+    async fn send(&mut self, batch: &Batch, known: Known, is_quick: bool) -> sqlx::Result<StepRow> {
         let shared = bigints(
             batch
                 .take
@@ -238,7 +279,12 @@ impl Direct {
                 .chain(&batch.free)
                 .filter(|key| key.is_shared()),
         );
-        let sql = Arc::clone(&self.steps[usize::from(!shared.is_empty())]);
+        let steps = if is_quick {
+            &self.quick_steps
+        } else {
+            &self.steps
+        };
+        let sql = Arc::clone(&steps[usize::from(!shared.is_empty())]);
         let step = query_as(AssertSqlSafe(sql))
             .bind(bigints(&batch.take))
             .bind(bigints(&batch.free));
