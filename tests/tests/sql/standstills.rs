@@ -13,6 +13,7 @@ use crate::env::*;
 on!(servers:
     a_wait_on_a_connection_with_leases_causes_no_deadlock,
     a_cycle_through_a_record_ends,
+    a_scope_does_not_keep_a_stale_writer_waiting_at_its_record,
     a_stale_set_does_not_keep_one_record_while_it_waits_for_another,
     a_backup_of_the_records_fails_no_scope_and_ends_no_lease,
     a_close_fails_a_waiting_scope,
@@ -21,7 +22,7 @@ mod own {
     use super::*;
     on!(postgres: a_try_at_a_locked_record_is_busy);
 }
-on!(pgbouncer: a_try_at_a_locked_record_is_busy, a_stale_set_does_not_keep_one_record_while_it_waits_for_another);
+on!(pgbouncer: a_scope_does_not_keep_a_stale_writer_waiting_at_its_record, a_try_at_a_locked_record_is_busy, a_stale_set_does_not_keep_one_record_while_it_waits_for_another);
 on!(sqlite: a_transaction_that_stepped_aside_gets_back_in, a_session_lets_a_waiting_transaction_by);
 
 /// Gives `name` a fence record.
@@ -72,6 +73,21 @@ async fn a_cycle_through_a_record_ends<DB: Db>(env: Env<DB>) {
         panic!("{outcomes:?}");
     };
     assert_code(victim, "LOCK_DEADLOCK");
+}
+
+/// The writer could have another record, and the scope could go on to wait for that name's lease.
+async fn a_scope_does_not_keep_a_stale_writer_waiting_at_its_record<DB: Db>(env: Env<DB>) {
+    let locks = env.locker().await;
+    record(&locks, "x").await;
+    let stale = grant(&locks, "x").await.unwrap();
+    let scope = locks.with_transaction(async |tx| {
+        tx.lock("x").await?;
+        let late =
+            locks.with_transaction(async |tx| Ok::<_, Error>(tx.check_fence("x", stale).await?));
+        assert_code(soon("the stale writer", late).await, "LOCK_STALE_FENCE");
+        Ok::<_, Error>(())
+    });
+    scope.await.unwrap();
 }
 
 /// No server can see this cycle if whoever has the record waits for the other name's lease.

@@ -40,6 +40,9 @@ const RECORD_PATIENCE: Duration = Duration::from_secs(2);
 /// Even a try outwaits another reader, which has the record for one statement.
 const READER_PATIENCE: Duration = Duration::from_millis(500);
 
+/// How long a lock behind a pooler waits for the locker's connection to raise its record.
+const BACKEND_PATIENCE: Duration = Duration::from_millis(500);
+
 pub(super) struct ServerLocks<DB: Database> {
     driver: Arc<Driver>,
     sql: Arc<dyn LockSql<DB>>,
@@ -114,8 +117,11 @@ impl<DB: Database> ServerLocks<DB> {
         };
         let record = match is_recorded {
             Some(false) => Record::Absent,
-            // Readers must not wait for each other at the record.
-            Some(true) if stamp.is_pooled && request.mode == Mode::Exclusive => Record::Pending,
+            // Scopes can pin all of a pooler's backends, and must not then wait for one more.
+            Some(true) if stamp.is_pooled => {
+                let raised = clock.within(BACKEND_PATIENCE, self.raise_aside(request, fence));
+                raised.await.and_then(Result::ok).unwrap_or(Record::Pending)
+            }
             _ => self.raise_aside(request, fence).await.map_err(refused)?,
         };
         Ok(Some((fence, record)))
