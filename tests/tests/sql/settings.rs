@@ -205,6 +205,12 @@ async fn snapshot_isolation_fails_no_grant(env: Env<MySql>) {
         }
     };
     join_all((0..8).map(take)).await;
+
+    // Lockers race to make the tables, and the first already draws while the last is at it.
+    for _ in 0..20 {
+        env.run("DROP TABLE fenced_lock_state").await;
+        join_all((0..8).map(|_| env.locker())).await;
+    }
 }
 
 async fn limiting_transactions() -> (Server, Env<Postgres>) {

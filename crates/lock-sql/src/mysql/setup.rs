@@ -72,15 +72,23 @@ impl Defaults {
             }
             Flavour::MySql => "max_execution_time = 0, lock_wait_timeout = 1",
         };
+        format!(
+            "{READABLE}, {}, sql_safe_updates = 0, timestamp = DEFAULT, innodb_lock_wait_timeout = 1,
+                 wait_timeout = {}, {own}",
+            self.for_writes(),
+            seconds(timeout),
+        )
+    }
+
+    /// Those of the [`settings`](Self::settings) that making the tables needs too.
+    fn for_writes(&self) -> String {
         let snapshots = self
             .get("innodb_snapshot_isolation")
             .map(|_| ", innodb_snapshot_isolation = OFF");
         format!(
-            "{READABLE}, sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', autocommit = 1,
-                 completion_type = NO_CHAIN, sql_safe_updates = 0, timestamp = DEFAULT,
-                 {}_isolation = 'REPEATABLE-READ', innodb_lock_wait_timeout = 1, wait_timeout = {}, {own}{}",
+            "sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', autocommit = 1,
+                 completion_type = NO_CHAIN, {}_isolation = 'REPEATABLE-READ'{}",
             self.flavour().tx(),
-            seconds(timeout),
             snapshots.unwrap_or_default()
         )
     }
@@ -136,11 +144,7 @@ pub(super) async fn check(
     if database.is_empty() {
         return unfit("the connection names no database to keep fences in");
     }
-    query(
-        conn,
-        "SET SESSION autocommit = 1, sql_mode = 'NO_ENGINE_SUBSTITUTION'",
-    )
-    .await?;
+    query(conn, format!("SET SESSION {}", defaults.for_writes())).await?;
     match problem(conn).await {
         Ok(None) => Ok(database.to_owned()),
         Ok(Some(why)) => unfit(&why),
