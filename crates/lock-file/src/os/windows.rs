@@ -21,6 +21,7 @@ const FILE_FLAG_OPEN_REPARSE_POINT: u32 = 0x0020_0000;
 const FILE_FLAG_BACKUP_SEMANTICS: u32 = 0x0200_0000;
 const ERROR_ACCESS_DENIED: i32 = 5;
 const ERROR_SHARING_VIOLATION: i32 = 32;
+const ERROR_INVALID_NAME: i32 = 123;
 const ERROR_DELETE_PENDING: i32 = 303;
 
 /// How long a file may be in the middle of its removal, or in a virus scanner's hands.
@@ -268,10 +269,16 @@ fn once_unused<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     }
 }
 
-/// A file that is being removed gives the same error as one that we have no right to.
+/// A file that is being removed gives the same error as one that we have no right to. Wine can call
+/// the name of a queue invalid while others make and remove it.
 fn is_in_use(error: &io::Error) -> bool {
     matches!(
         error.raw_os_error(),
-        Some(ERROR_ACCESS_DENIED | ERROR_SHARING_VIOLATION | ERROR_DELETE_PENDING)
+        Some(
+            ERROR_ACCESS_DENIED
+                | ERROR_SHARING_VIOLATION
+                | ERROR_DELETE_PENDING
+                | ERROR_INVALID_NAME
+        )
     )
 }
