@@ -61,7 +61,7 @@ pub mod prelude {
     #[cfg(feature = "local")]
     pub use crate::LocalLocker;
     pub use crate::{
-        Deadliner, Fence, Fenced, KeepAlive, Lease, LeaseSet, Leases, LockError, Locker, LockerExt,
-        MarkStore, OncePer, Permit, Permits, SharedLocker,
+        Deadliner, Fence, Fenced, Inspect, KeepAlive, Lease, LeaseSet, Leases, LockError, Locker,
+        LockerExt, MarkStore, OncePer, Permit, Permits, SharedLocker,
     };
 }

@@ -3,7 +3,7 @@
 //! A [`Locker`] grants exclusive [`Lease`]s on names. Each lease carries a [`Fence`] that is higher
 //! than that of every earlier lease on its name, so that a resource such as [`Fenced`] can refuse
 //! a holder that stalled. [`LockerExt`], [`Leases`], [`KeepAlive`] and [`Permits`] work on any
-//! backend. [`SharedLocker`] and [`OncePer`] are for the backends that have them.
+//! backend. [`SharedLocker`], [`OncePer`] and [`Inspect`] are for the backends that have them.
 
 #![forbid(unsafe_code)]
 
@@ -15,6 +15,7 @@ mod ext;
 mod fence;
 mod fenced;
 mod gather;
+mod inspect;
 mod keep_alive;
 mod launch;
 mod lead;
@@ -35,6 +36,7 @@ pub use error::{LockError, Loss, Result};
 pub use ext::LockerExt;
 pub use fence::{Fence, InvalidFence};
 pub use fenced::Fenced;
+pub use inspect::{Holder, Inspect, Mode, NameInUse};
 pub use keep_alive::KeepAlive;
 pub use lease_set::LeaseSet;
 pub use leases::Leases;

@@ -94,7 +94,10 @@ impl FileLocker {
     pub async fn acquire_shared(&self, name: &str) -> Result<FileLease> {
         let wait = Stopwatch::start();
         let mut waiting = EVENTS.waiting_once(name);
-        let _turn = self.queue.enter_shared(name, &mut waiting).await?;
+        let _turn = self
+            .queue
+            .enter_as(name, Mode::Shared, &mut waiting)
+            .await?;
         match self.readers.wait_for(&self.store, name, waiting).await {
             Ok(shared) => Ok(FileLease::shared(shared, wait.elapsed())),
             Err(failure) => Err(LockError::backend_failed("acquire_shared", name, failure)),
@@ -109,7 +112,7 @@ impl FileLocker {
     /// As [`acquire`](Self::acquire).
     pub async fn try_acquire_shared(&self, name: &str) -> Result<Option<FileLease>> {
         let wait = Stopwatch::start();
-        let Some(_turn) = self.queue.try_enter_shared(name)? else {
+        let Some(_turn) = self.queue.try_enter_as(name, Mode::Shared)? else {
             return self.busy(name).await;
         };
         match self.readers.try_for(&self.store, name).await {

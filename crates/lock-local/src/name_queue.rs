@@ -38,16 +38,6 @@ impl NameQueue {
         self.enter_as(name, Mode::Exclusive, waiting).await
     }
 
-    /// As [`enter`](Self::enter), for a turn that other readers can have at the same time. It waits
-    /// for the writers that came before it, and for nobody else.
-    ///
-    /// # Errors
-    ///
-    /// [`NameRejected`](lock_core::LockError::NameRejected).
-    pub async fn enter_shared(&self, name: &str, waiting: impl FnMut()) -> Result<Turn> {
-        self.enter_as(name, Mode::Shared, waiting).await
-    }
-
     /// Takes the turn at `name` if nobody has it.
     ///
     /// # Errors
@@ -57,16 +47,13 @@ impl NameQueue {
         self.try_enter_as(name, Mode::Exclusive)
     }
 
-    /// Takes a shared turn at `name` unless a writer has the turn or waits for it.
+    /// As [`enter`](Self::enter), in either mode. Readers share their turn, and wait only for the
+    /// writers that came before them.
     ///
     /// # Errors
     ///
     /// [`NameRejected`](lock_core::LockError::NameRejected).
-    pub fn try_enter_shared(&self, name: &str) -> Result<Option<Turn>> {
-        self.try_enter_as(name, Mode::Shared)
-    }
-
-    async fn enter_as(&self, name: &str, mode: Mode, waiting: impl FnMut()) -> Result<Turn> {
+    pub async fn enter_as(&self, name: &str, mode: Mode, waiting: impl FnMut()) -> Result<Turn> {
         check_name(name)?;
         let key = self.0.key(name);
         let grant = match self.0.take(key, mode) {
@@ -76,7 +63,13 @@ impl NameQueue {
         Ok(self.turn(key, mode, grant))
     }
 
-    fn try_enter_as(&self, name: &str, mode: Mode) -> Result<Option<Turn>> {
+    /// As [`try_enter`](Self::try_enter), in either mode. A reader is refused only if a writer has the
+    /// turn or waits for it.
+    ///
+    /// # Errors
+    ///
+    /// [`NameRejected`](lock_core::LockError::NameRejected).
+    pub fn try_enter_as(&self, name: &str, mode: Mode) -> Result<Option<Turn>> {
         check_name(name)?;
         let key = self.0.key(name);
         let turn = |grant| self.turn(key, mode, grant);

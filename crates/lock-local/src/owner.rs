@@ -1,6 +1,7 @@
 //! Who has a name or waits for it, in which mode, and until when.
 
 use lock_core::Fence;
+pub(crate) use lock_core::Mode;
 
 /// Nanoseconds since the locker was built: half the size of an `Instant`, and fits an atomic.
 pub(crate) type Tick = i64;
@@ -10,13 +11,6 @@ pub(crate) const NEVER: Tick = Tick::MAX;
 
 /// `Fence::from_clock` is at most `1 << 62`, which leaves centuries of grants below this.
 pub(crate) const FIRST_TICKET: u64 = 3 << 61;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u32)]
-pub(crate) enum Mode {
-    Exclusive,
-    Shared,
-}
 
 /// A lease's fence or a waiter's ticket, with its mode in the lowest bit. One word keeps an entry in
 /// the cache line of its mutex.

@@ -1,7 +1,5 @@
 use async_trait::async_trait;
-use lock_core::{Lease, Result};
-
-use crate::mode::Mode;
+use lock_core::{Lease, Mode, Result};
 
 /// The leases of one locker, on any database.
 #[async_trait]

@@ -16,7 +16,6 @@ mod lease;
 mod leases;
 mod leasing;
 mod locker;
-mod mode;
 #[cfg(feature = "mysql")]
 mod mysql;
 mod options;

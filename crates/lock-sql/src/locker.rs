@@ -1,14 +1,13 @@
 use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
-use lock_core::{Fence, Lease, Leases, LockError, Locker, Mark, MarkStore, Result};
+use lock_core::{Fence, Lease, Leases, LockError, Locker, Mark, MarkStore, Mode, Result};
 use sqlx::Database;
 
 use crate::{
     error::pool_closed,
     lease::SqlLease,
     leasing::Leasing,
-    mode::Mode,
     scopes::{Scopes, Session, Transaction},
 };
 

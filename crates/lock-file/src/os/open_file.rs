@@ -4,13 +4,7 @@ use fs2::FileExt;
 
 use crate::failure::{Failure, Result};
 
-/// How a file is locked: by a writer, or by a reader.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Mode {
-    #[default]
-    Exclusive,
-    Shared,
-}
+pub(crate) use lock_core::Mode;
 
 /// An open file, and the absolute path that once led to it.
 pub(crate) struct OpenFile {

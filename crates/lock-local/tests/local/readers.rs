@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use futures_util::{FutureExt, future::poll_immediate};
-use lock_core::Lease;
+use lock_core::{Lease, Mode};
 use lock_local::NameQueue;
 use tokio::task::yield_now;
 
@@ -59,15 +59,18 @@ async fn a_loop_of_readers_beside_another_lets_other_tasks_run() {
 #[tokio::test]
 async fn a_name_queue_serves_readers_and_writers_in_order() {
     let queue = NameQueue::default();
-    let first = queue.try_enter_shared("a").unwrap().unwrap();
-    let second = queue.enter_shared("a", || panic!()).await.unwrap();
+    let first = queue.try_enter_as("a", Mode::Shared).unwrap().unwrap();
+    let second = queue
+        .enter_as("a", Mode::Shared, || panic!())
+        .await
+        .unwrap();
     let mut writer = queue.enter("a", || ()).boxed();
-    let mut late = queue.enter_shared("a", || ()).boxed();
+    let mut late = queue.enter_as("a", Mode::Shared, || ()).boxed();
     for turn in [first, second] {
         assert!(turn.is_shared());
         assert!(poll_immediate(&mut writer).await.is_none());
         assert!(poll_immediate(&mut late).await.is_none());
-        assert!(queue.try_enter_shared("a").unwrap().is_none());
+        assert!(queue.try_enter_as("a", Mode::Shared).unwrap().is_none());
     }
     let writer = writer.await.unwrap();
     assert!(!writer.is_shared() && poll_immediate(&mut late).await.is_none());

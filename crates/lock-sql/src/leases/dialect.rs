@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use lock_core::{Fence, backend::Events};
+use lock_core::{Fence, Mode, backend::Events};
 
 use super::{
     fault::Fault,
     rules::{Answer, Batch, Key},
 };
-use crate::{mode::Mode, rows::Rows, token::Token};
+use crate::{rows::Rows, token::Token};
 
 /// One kind of server, with a locker's settings.
 #[async_trait]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use lock_core::{
-    Fence, Lease, LockError, Result,
+    Fence, Lease, LockError, Mode, Result,
     backend::{Stopwatch, Tenure, check_name},
 };
 use lock_local::{NameQueue, Turn};
@@ -16,7 +16,7 @@ use super::{
     fault::Fault,
     lease::{ClaimGuard, ServerLease},
 };
-use crate::{error, leasing::Leasing, mode::Mode, room::Slot};
+use crate::{error, leasing::Leasing, room::Slot};
 
 /// A grant that lapses so many times in a row is not going to last.
 const ATTEMPTS: usize = 4;
@@ -130,7 +130,7 @@ impl Leasing for ServerLocker {
         let request = self.request(name, mode, true)?;
         let mut waiting = self.driver.server.events().waiting_once(name);
         for _ in 0..ATTEMPTS {
-            let turn = mode.enter(&self.queue, name, &mut waiting).await?;
+            let turn = self.queue.enter_as(name, mode, &mut waiting).await?;
             let slot = self.driver.room.take(name, request.began).await?;
             let attempt = self.attempt(&request, turn, slot, &mut waiting).await?;
             if let Attempt::Granted(lease) = attempt {
@@ -144,7 +144,7 @@ impl Leasing for ServerLocker {
         let request = self.request(name, mode, false)?;
         for _ in 0..ATTEMPTS {
             let slot = self.driver.room.try_take(name)?;
-            let Some(turn) = mode.try_enter(&self.queue, name)? else {
+            let Some(turn) = self.queue.try_enter_as(name, mode)? else {
                 drop(slot);
                 // Whoever has the turn may itself be asking a server that cannot answer.
                 let answer = self.driver.ping().await.map(|()| None);

@@ -7,7 +7,7 @@ use std::{
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use lock_core::backend::Events;
+use lock_core::{Mode, backend::Events};
 use sha2::{Digest, Sha256};
 use sqlx::{MySql, MySqlConnection, MySqlPool};
 
@@ -24,7 +24,6 @@ use crate::{
         fault::Fault,
         rules::Key,
     },
-    mode::Mode,
     options::Options,
     server::{Inspected, dialect::LockSql},
     sync::lock,

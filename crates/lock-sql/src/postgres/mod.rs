@@ -10,10 +10,10 @@ mod setup;
 mod sql;
 
 use async_trait::async_trait;
-use lock_core::{Fence, Lease, LockError, Result, SharedLocker};
+use lock_core::{Fence, Lease, LockError, Mode, Result, SharedLocker};
 use sqlx::{PgPool, PgTransaction, Postgres};
 
-use crate::{builder::Builder, locker::SqlLocker, mode::Mode};
+use crate::{builder::Builder, locker::SqlLocker};
 
 /// Named locks across one PostgreSQL database, version 14 or later, directly or through a pooler.
 /// Without a namespace, they and `sqlx::postgres::PgAdvisoryLock::new(name)` exclude each other.

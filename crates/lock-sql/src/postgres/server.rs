@@ -7,7 +7,7 @@ use std::{
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use lock_core::{LockError, backend::Events};
+use lock_core::{LockError, Mode, backend::Events};
 use sha2::{Digest, Sha256};
 use sqlx::{PgConnection, PgPool, Postgres, postgres::PgAdvisoryLock};
 
@@ -26,7 +26,6 @@ use crate::{
         fault::Fault,
         rules::Key,
     },
-    mode::Mode,
     options::Options,
     server::{Inspected, dialect::LockSql},
     sync::lock,

@@ -4,13 +4,13 @@ use std::{fmt, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use lock_core::{Fence, LockError, Loss, Result, backend::Events};
+use lock_core::{Fence, LockError, Loss, Mode, Result, backend::Events};
 use sha2::{Digest, Sha256};
 use sqlx::Database;
 use tokio::time::Instant;
 
 use super::borrowed::Borrowed;
-use crate::{error::Error, mode::Mode, rows::Rows};
+use crate::{error::Error, rows::Rows};
 
 /// How often a bounded wait looks again at a fence record that is locked.
 pub(crate) const RECORD_POLL: Duration = Duration::from_millis(10);

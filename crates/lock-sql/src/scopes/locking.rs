@@ -3,7 +3,7 @@
 use std::{future::pending, time::Duration};
 
 use lock_core::{
-    Cause, Fence, LockError, Result,
+    Cause, Fence, LockError, Mode, Result,
     backend::{FOREVER, check_name},
 };
 use sqlx::Database;
@@ -17,7 +17,6 @@ use super::{
 use crate::{
     clock::Clock,
     error::{deadlock, failed, has_code},
-    mode::Mode,
 };
 
 impl<DB: Database> Level<'_, DB> {

@@ -4,11 +4,10 @@ use std::{
     time::Duration,
 };
 
-use lock_core::{Fence, LockError, Result};
+use lock_core::{Fence, LockError, Mode, Result};
 use sqlx::Database;
 
 use super::{Transaction, level::Level};
-use crate::mode::Mode;
 
 /// One connection, inside [`with_session`](crate::SqlLocker::with_session). Run queries on
 /// `&mut **session`; each commits by itself.

@@ -4,11 +4,10 @@ use std::{
     time::Duration,
 };
 
-use lock_core::{Fence, LockError, Result};
+use lock_core::{Fence, LockError, Mode, Result};
 use sqlx::{AssertSqlSafe, Database, SqlSafeStr, SqlStr};
 
 use super::{RowLock, level::Level};
-use crate::mode::Mode;
 
 /// A transaction, inside [`with_transaction`](crate::SqlLocker::with_transaction). Run queries on
 /// `&mut **tx`.

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use lock_core::{
-    Fence, LockError, Loss, Result,
+    Fence, LockError, Loss, Mode, Result,
     backend::{Events, Stopwatch, Tenure},
 };
 use sqlx::Database;
@@ -22,7 +22,6 @@ use crate::{
         fault::Fault,
         rules::Key,
     },
-    mode::Mode,
     options::PATIENCE,
     room::Slot,
     scopes::{

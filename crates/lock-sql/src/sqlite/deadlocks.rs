@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, sync::Mutex};
 
-use lock_core::Result;
+use lock_core::{Mode, Result};
 
-use crate::{error::deadlock, mode::Mode, sync::lock};
+use crate::{error::deadlock, sync::lock};
 
 /// By numbers that are in the order of arrival.
 #[derive(Default)]

@@ -8,7 +8,8 @@ use std::{
 use async_trait::async_trait;
 use futures_util::FutureExt;
 use lock_core::{
-    Cause, Deadliner, Fence, Lease, LockError, Loss, Result, SharedLocker, backend::check_name,
+    Cause, Deadliner, Fence, Lease, LockError, Loss, Mode, Result, SharedLocker,
+    backend::check_name,
 };
 use lock_local::NameQueue;
 use sqlx::{Executor, SqlitePool};
@@ -18,7 +19,6 @@ use super::{deadlocks::Wait, location::Location};
 use crate::{
     error::{self, failed},
     leasing::Leasing,
-    mode::Mode,
     room::{Room, Slot},
     sync::lock,
 };
@@ -103,7 +103,7 @@ impl SqliteLeases {
         } = &*self.0;
         let began = Instant::now();
         let wait = async {
-            let _turn = mode.enter(queue, name, &mut queued).await?;
+            let _turn = queue.enter_as(name, mode, &mut queued).await?;
             let slot = room.take(name, began).await?;
             if let Some(lease) = self.try_inner(name, mode).await? {
                 return Ok((lease, slot));
@@ -133,7 +133,7 @@ impl SqliteLeases {
         check_name(name)?;
         self.check_open("acquire", Some(name))?;
         let slot = self.0.room.try_take(name)?;
-        let Some(_turn) = mode.try_enter(&self.0.queue, name)? else {
+        let Some(_turn) = self.0.queue.try_enter_as(name, mode)? else {
             return Ok(None);
         };
         Ok(self.try_inner(name, mode).await?.map(|lease| (lease, slot)))

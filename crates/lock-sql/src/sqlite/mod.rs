@@ -7,10 +7,10 @@ mod scopes;
 mod setup;
 
 use async_trait::async_trait;
-use lock_core::{Lease, Result, SharedLocker};
+use lock_core::{Lease, Mode, Result, SharedLocker};
 use sqlx::{Sqlite, SqlitePool};
 
-use crate::{builder::Builder, locker::SqlLocker, mode::Mode};
+use crate::{builder::Builder, locker::SqlLocker};
 
 /// Named locks for all who open one SQLite database on one machine. They are lock files in the
 /// directory `<database>-locks`, or in the process for a database in memory, and never expire.

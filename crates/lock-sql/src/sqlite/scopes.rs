@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, future::pending, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use lock_core::{Lease, LockError, Loss, Result, backend::Events};
+use lock_core::{Lease, LockError, Loss, Mode, Result, backend::Events};
 use sqlx::{Connection, Sqlite, SqliteConnection};
 use tokio::time::{sleep_until, timeout};
 
@@ -15,7 +15,6 @@ use super::{
 };
 use crate::{
     error::{Error, failed},
-    mode::Mode,
     options::PATIENCE,
     room::Slot,
     rows::Rows,

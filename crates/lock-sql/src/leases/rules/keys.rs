@@ -12,7 +12,7 @@ use super::{
     Rules,
     types::{Claim, ClaimState, Id, Key},
 };
-use crate::mode::Mode;
+use lock_core::Mode;
 
 impl Rules {
     /// Whether a lease has `key`, in either mode.

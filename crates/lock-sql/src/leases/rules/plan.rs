@@ -12,7 +12,7 @@ use super::{
         Batch, Call, ClaimState, Effect, Id, Job, Key, Link, LinkId, LinkState, SentBatch, SentWait,
     },
 };
-use crate::mode::Mode;
+use lock_core::Mode;
 
 /// How often a connection that has leases is tested, so that a close is seen within a second.
 const HEARTBEAT: Duration = Duration::from_millis(300);

@@ -6,10 +6,10 @@ use std::{
 };
 
 use fastrand::Rng;
-use lock_core::{Fence, Loss};
+use lock_core::{Fence, Loss, Mode};
 
 use super::{Answer, Call, Effect, Id, Job, Key, Limits, LinkId, Rules};
-use crate::{leases::fault::Fault, mode::Mode};
+use crate::leases::fault::Fault;
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 const TICK: Duration = Duration::from_millis(2);

@@ -6,9 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lock_core::{Fence, Loss};
+use lock_core::{Fence, Loss, Mode};
 
-use crate::{leases::fault::Fault, mode::Mode};
+use crate::leases::fault::Fault;
 
 /// What a server calls a lock, and the mode in which it is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
