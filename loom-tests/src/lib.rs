@@ -13,6 +13,8 @@ mod effects;
 mod entries;
 #[path = "../../crates/lock-local/src/entry.rs"]
 mod entry;
+#[path = "../../crates/lock-local/src/inspect.rs"]
+mod inspect;
 #[path = "../../crates/lock-local/src/lease.rs"]
 mod lease;
 #[path = "../../crates/lock-local/src/locker.rs"]

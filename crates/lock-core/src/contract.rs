@@ -1,4 +1,4 @@
-use std::{fmt, sync::Arc};
+use std::fmt;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
@@ -126,26 +126,3 @@ impl Lease for Box<dyn Lease + '_> {
         (**self).lost()
     }
 }
-
-// Only for `dyn`: on an `Arc` of a known locker, these would hide its own unboxed methods.
-macro_rules! forward_locker {
-    ($($pointer:ident),+) => {$(
-        impl Locker for $pointer<dyn Locker + '_> {
-            fn acquire<'a: 'f, 'n: 'f, 'f>(
-                &'a self,
-                name: &'n str,
-            ) -> BoxFuture<'f, Result<Box<dyn Lease>>> {
-                (**self).acquire(name)
-            }
-
-            fn try_acquire<'a: 'f, 'n: 'f, 'f>(
-                &'a self,
-                name: &'n str,
-            ) -> BoxFuture<'f, Result<Option<Box<dyn Lease>>>> {
-                (**self).try_acquire(name)
-            }
-        }
-    )+};
-}
-
-forward_locker!(Arc, Box);

@@ -24,6 +24,7 @@ mod leases;
 mod mark;
 mod once_per;
 mod permits;
+mod pointers;
 mod renew;
 mod run;
 mod shared;

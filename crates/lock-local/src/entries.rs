@@ -1,5 +1,7 @@
 //! The entries of one table, in memory that follows their number.
 
+use std::{cell::Cell, ops::Range};
+
 use hashbrown::HashTable;
 
 use crate::{
@@ -17,6 +19,8 @@ pub(crate) struct Entries {
     first: Option<Entry>,
     rest: HashTable<Entry>,
     hasher: Hasher,
+    /// How often an entry has moved to another slot.
+    moves: Cell<u64>,
 }
 
 impl Entries {
@@ -25,6 +29,7 @@ impl Entries {
             first: None,
             rest: HashTable::with_capacity(3),
             hasher,
+            moves: Cell::new(0),
         }
     }
 
@@ -73,8 +78,25 @@ impl Entries {
         self.first.iter().chain(&self.rest)
     }
 
+    /// An entry keeps its slot for as long as this stays the same.
+    pub(crate) fn layout(&self) -> u64 {
+        self.moves.get()
+    }
+
+    pub(crate) fn slots(&self) -> usize {
+        1 + self.rest.num_buckets()
+    }
+
+    pub(crate) fn in_slots(&self, slots: Range<usize>) -> impl Iterator<Item = &Entry> {
+        let slots = slots.start..slots.end.min(self.slots());
+        slots.filter_map(|slot| match slot.checked_sub(1) {
+            None => self.first.as_ref(),
+            Some(bucket) => self.rest.get_bucket(bucket),
+        })
+    }
+
     fn insert_in_rest(&mut self, key: Key, entry: Entry) {
-        let rehash = |entry: &Entry| Key::new(&entry.name, &self.hasher).hash;
+        let rehash = rehash(&self.hasher, &self.moves);
         self.rest.insert_unique(key.hash, entry, rehash);
     }
 
@@ -83,8 +105,16 @@ impl Entries {
             slot.remove();
         }
         if self.rest.num_buckets() > SMALL.max(self.rest.len() * 8) {
-            let rehash = |entry: &Entry| Key::new(&entry.name, &self.hasher).hash;
+            let rehash = rehash(&self.hasher, &self.moves);
             self.rest.shrink_to((self.rest.len() * 2).max(3), rehash);
         }
+    }
+}
+
+/// The hash table calls this for each entry that it moves.
+fn rehash(hasher: &Hasher, moves: &Cell<u64>) -> impl Fn(&Entry) -> u64 {
+    |entry| {
+        moves.set(moves.get() + 1);
+        Key::new(&entry.name, hasher).hash
     }
 }

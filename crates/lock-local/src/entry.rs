@@ -1,6 +1,6 @@
 //! The state of one name that is in use.
 
-use std::{collections::BTreeMap, hash::BuildHasher, mem::replace};
+use std::{collections::BTreeMap, hash::BuildHasher, iter::once, mem::replace};
 
 use compact_str::CompactString;
 
@@ -57,6 +57,20 @@ impl Entry {
     pub(crate) fn has_waiters(&self) -> bool {
         let audience = self.audience.as_ref();
         audience.is_some_and(|audience| !audience.queue.is_empty())
+    }
+
+    pub(crate) fn queue_len(&self) -> usize {
+        self.audience.as_ref().map_or(0, |it| it.queue.len())
+    }
+
+    pub(crate) fn first_waiter(&self) -> Option<Owner> {
+        self.audience.as_ref()?.queue.keys().next().copied()
+    }
+
+    /// Each with its deadline, which may have passed.
+    pub(crate) fn owners(&self) -> impl Iterator<Item = (Owner, Tick)> {
+        let readers = self.audience.iter().flat_map(|it| it.readers.iter());
+        once((self.owner, self.deadline)).chain(readers)
     }
 
     /// Whether a newcomer can have the name at once, beside its owners.

@@ -19,6 +19,7 @@ mod clock;
 mod effects;
 mod entries;
 mod entry;
+mod inspect;
 mod lease;
 mod locker;
 mod marks;

@@ -2,12 +2,13 @@ use std::{fmt, time::Duration};
 
 use async_trait::async_trait;
 use lock_core::{
-    Lease, LockError, Locker, Mark, MarkStore, Result, SharedLocker,
+    Holder, Inspect, Lease, LockError, Locker, Mark, MarkStore, NameInUse, Result, SharedLocker,
     backend::{Events, FOREVER, Stopwatch, check_name},
 };
 
 use crate::{
     entry::Key,
+    inspect,
     lease::LocalLease,
     owner::{Mode, Tick},
     shard::EVENTS,
@@ -157,6 +158,19 @@ impl MarkStore for LocalLocker {
 
     async fn raise_mark(&self, lease: &dyn Lease, mark: Mark) -> Result<()> {
         self.0.marks.raise(lease, mark)
+    }
+}
+
+#[async_trait]
+impl Inspect for LocalLocker {
+    async fn holders(&self, name: &str) -> Result<Vec<Holder>> {
+        check_name(name)?;
+        let key = self.0.key(name);
+        Ok(inspect::holders(self.0.shard(key), key))
+    }
+
+    fn snapshot(&self) -> Vec<NameInUse> {
+        self.0.iter().flat_map(inspect::leases).collect()
     }
 }
 

@@ -1,10 +1,11 @@
 use std::fmt;
 
 use compact_str::CompactString;
-use lock_core::{Result, backend::check_name};
+use lock_core::{Fence, NameInUse, Result, backend::check_name};
 
 use crate::{
     entry::Key,
+    inspect,
     owner::{Mode, Owner},
     shard::Shard,
     shards::Shards,
@@ -76,6 +77,12 @@ impl NameQueue {
         Ok(self.0.try_take(key, mode).map(turn))
     }
 
+    /// The names in use, for a backend's [`snapshot`](lock_core::Inspect::snapshot). A turn counts as
+    /// a waiter until it is [`granted`](Turn::granted), and then as a holder until it is dropped.
+    pub fn snapshot(&self) -> Vec<NameInUse> {
+        self.0.iter().flat_map(inspect::turns).collect()
+    }
+
     fn turn(&self, key: Key, mode: Mode, grant: Grant) -> Turn {
         Turn {
             shard: Arc::clone(self.0.shard(key)),
@@ -102,12 +109,31 @@ impl Turn {
     pub fn is_shared(&self) -> bool {
         self.owner.is_shared()
     }
+
+    /// Notes that the backend has granted its lock with `fence`, for [`NameQueue::snapshot`].
+    pub fn granted(&self, fence: Fence) {
+        let grant = (self.name.clone(), fence);
+        (self.shard).with_table(|table| table.granted.insert(self.owner, grant));
+    }
+
+    /// Lets the next waiter in, as a drop does. A turn that was [`granted`](Self::granted) stays in
+    /// the snapshot as a holder, so a reader's lease can keep it without holding up a writer.
+    pub fn step_aside(&self) {
+        self.shard.leave(self.key(), self.owner);
+    }
+
+    fn key(&self) -> Key<'_> {
+        let (name, hash) = (self.name(), self.hash);
+        Key { name, hash }
+    }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        let (name, hash) = (self.name(), self.hash);
-        self.shard.leave(Key { name, hash }, self.owner);
+        self.shard.apply(self.key(), |table, effects| {
+            table.granted.remove(&self.owner);
+            table.leave(self.key(), self.owner, || self.shard.clock.now(), effects);
+        });
     }
 }
 

@@ -28,6 +28,13 @@ impl Owner {
         self.0 & 1 == Mode::Shared as u64
     }
 
+    pub(crate) fn mode(self) -> Mode {
+        match self.is_shared() {
+            true => Mode::Shared,
+            false => Mode::Exclusive,
+        }
+    }
+
     /// `None` for a ticket.
     pub(crate) fn fence(self) -> Option<Fence> {
         Fence::new(self.0 >> 1).filter(|fence| fence.get() < FIRST_TICKET)

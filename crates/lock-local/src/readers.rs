@@ -25,6 +25,11 @@ impl Readers {
         self.by_owner.contains_key(&owner)
     }
 
+    /// Each with its deadline.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (Owner, Tick)> {
+        self.by_deadline.iter().map(|&(at, owner)| (owner, at))
+    }
+
     pub(crate) fn watchers(&mut self, owner: Owner) -> Option<&mut Option<Arc<Notify>>> {
         Some(&mut self.by_owner.get_mut(&owner)?.watchers)
     }

@@ -60,6 +60,10 @@ impl Shards {
         &self.shards[(key.hash >> 32) as usize % SHARDS]
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Shard> {
+        self.shards.iter().map(|shard| &**shard)
+    }
+
     /// Takes the name if it is free for `mode`.
     #[inline(always)]
     pub(crate) fn try_take(&self, key: Key, mode: Mode) -> Option<Grant> {

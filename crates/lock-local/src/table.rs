@@ -10,7 +10,7 @@
 //! 4. A name with waiters has a timer, at or before its first deadline. Other names are swept lazily,
 //!    so that an uncontended grant sets no timer.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use compact_str::CompactString;
 use lock_core::Fence;
@@ -49,6 +49,8 @@ pub(crate) struct Table {
     ttl: Option<Tick>,
     next_ticket: u64,
     timers: BTreeSet<(Tick, CompactString)>,
+    /// Only for a name queue's snapshot: the turns that got their backend's lock, and its fence.
+    pub(crate) granted: BTreeMap<Owner, (CompactString, Fence)>,
 }
 
 impl Table {
@@ -61,6 +63,7 @@ impl Table {
             ttl,
             next_ticket: FIRST_TICKET,
             timers: BTreeSet::new(),
+            granted: BTreeMap::new(),
         }
     }
 
@@ -252,6 +255,10 @@ impl Table {
 
     pub(crate) fn entry(&mut self, key: Key) -> Option<&mut Entry> {
         self.entries.named(key)
+    }
+
+    pub(crate) fn entries(&self) -> &Entries {
+        &self.entries
     }
 
     /// Lists the names past their deadline, and plans the next sweep.

@@ -2,6 +2,7 @@
 
 mod contract;
 mod input;
+mod inspect;
 mod readers;
 mod reference;
 mod runtimes;

@@ -12,7 +12,7 @@ use std::{
 
 use fastrand::Rng;
 use futures_util::{FutureExt, future::BoxFuture};
-use lock_core::{Fence, Lease, LockError, Loss};
+use lock_core::{Fence, Inspect, Lease, LockError, Loss, Mode, NameInUse};
 use lock_local::{LocalLease, LocalLocker};
 use tokio::{
     task::yield_now,
@@ -26,6 +26,15 @@ const TTL_MS: u64 = 8;
 struct Id {
     number: usize,
     shared: bool,
+}
+
+impl Id {
+    fn mode(self) -> Mode {
+        match self.shared {
+            true => Mode::Shared,
+            false => Mode::Exclusive,
+        }
+    }
 }
 
 /// The model of one name. Time is in milliseconds.
@@ -191,6 +200,39 @@ impl World {
         assert_eq!(reason, expected);
     }
 
+    /// Looking shows the leases that the model counts as owners, and every call that still waits.
+    fn check_inspection(&self) {
+        let mut expected = Vec::new();
+        for (index, (name, lock)) in NAMES.iter().zip(&self.locks).enumerate() {
+            let (mut holders, mut waiters) = (Vec::new(), Vec::new());
+            for Caller { id, state, .. } in self.callers.iter().filter(|it| it.name == index) {
+                match state {
+                    State::Granted { lease, .. } if lock.owners.contains_key(id) => {
+                        holders.push((Some(lease.fence()), id.mode()));
+                    }
+                    // One whose hand-over lapsed is in no queue until its next poll.
+                    State::Waiting(..)
+                        if lock.owners.contains_key(id) || lock.queue.contains(id) =>
+                    {
+                        waiters.push(id);
+                    }
+                    _ => {}
+                }
+            }
+            holders.sort();
+            let found = self.locker.holders(name).now_or_never().unwrap().unwrap();
+            let found: Vec<_> = found.iter().map(|it| (it.fence, it.mode)).collect();
+            assert_eq!(found, holders);
+            if let Some(owner) = lock.owners.keys().next() {
+                let fence = holders.last().and_then(|(fence, _)| *fence);
+                expected.push(NameInUse::new(*name, fence, owner.mode(), waiters.len()));
+            }
+        }
+        let mut found = self.locker.snapshot();
+        found.sort_by_key(|it| NAMES.iter().position(|name| *name == it.name));
+        assert_eq!(found, expected);
+    }
+
     /// Exactly the waiters that have left the queue were woken, and holders know their deadlines.
     fn check(&self) {
         for caller in &self.callers {
@@ -242,6 +284,9 @@ async fn run(seed: u64, ttl: Option<u64>) {
         yield_now().await;
         yield_now().await;
         world.check();
+        if number % 8 == 0 {
+            world.check_inspection();
+        }
     }
 }
 
