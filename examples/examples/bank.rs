@@ -8,6 +8,7 @@
 //! curl localhost:3000/accounts/7
 //! curl -X POST localhost:3000/accounts/7/transfer/8/25   # refused: nothing is left
 //! curl -X POST localhost:3000/accounts/8/transfer/7/25
+//! curl localhost:3000/metrics
 //! ```
 //!
 //! An argument, such as `127.0.0.1:4000`, sets another address.
@@ -29,6 +30,7 @@ use fenced_lock::{
     axum::{LockLayer, Locked},
     prelude::*,
 };
+use metrics_exporter_prometheus::{BuildError, PrometheusBuilder};
 use tokio::{
     net::TcpListener,
     time::{sleep, timeout},
@@ -46,21 +48,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     //   let locker = fenced_lock::sql::PgLocker::connect(sqlx::PgPool::connect("postgres://…").await?).await?;
     let locker = LocalLocker::new(Duration::from_secs(30))?;
 
-    let bank = Bank::new(locker);
     let handlers = TaskTracker::new();
-    let by_account = LockLayer::new(
-        Arc::clone(&bank.locker),
-        |Path((id, _)): Path<(u64, u64)>| lock_name(id),
-    )
-    .tracked_by(handlers.clone());
-    let app = Router::new()
-        .route("/accounts/{id}", get(balance))
-        .route(
-            "/accounts/{id}/withdraw/{amount}",
-            post(withdraw).route_layer(by_account),
-        )
-        .route("/accounts/{from}/transfer/{to}/{amount}", post(transfer))
-        .with_state(bank);
+    let app = routes(Bank::new(locker), &handlers).merge(metrics()?);
 
     let address = std::env::args().nth(1);
     let listener = TcpListener::bind(address.as_deref().unwrap_or("127.0.0.1:3000")).await?;
@@ -75,6 +64,39 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     handlers.close();
     handlers.wait().await;
     Ok(())
+}
+
+fn routes(bank: Bank, handlers: &TaskTracker) -> Router {
+    let by_account = LockLayer::new(
+        Arc::clone(&bank.locker),
+        |Path((id, _)): Path<(u64, u64)>| lock_name(id),
+    )
+    .tracked_by(handlers.clone());
+    Router::new()
+        .route("/accounts/{id}", get(balance))
+        .route(
+            "/accounts/{id}/withdraw/{amount}",
+            post(withdraw).route_layer(by_account),
+        )
+        .route("/accounts/{from}/transfer/{to}/{amount}", post(transfer))
+        .with_state(bank)
+}
+
+/// With the feature `metrics`, the locks report to whichever recorder the program installs.
+fn metrics() -> Result<Router, BuildError> {
+    let seconds = [0.001, 0.01, 0.1, 1.0, 10.0];
+    let prometheus = PrometheusBuilder::new()
+        .set_buckets(&seconds)?
+        .install_recorder()?;
+    let upkeep = prometheus.clone();
+    // Without this, times pile up in memory between scrapes.
+    tokio::spawn(async move {
+        loop {
+            sleep(Duration::from_secs(5)).await;
+            upkeep.run_upkeep();
+        }
+    });
+    Ok(Router::new().route("/metrics", get(async move || prometheus.render())))
 }
 
 async fn balance(State(bank): State<Bank>, Path(id): Path<u64>) -> String {
@@ -191,12 +213,64 @@ impl IntoResponse for Refusal {
 
 #[cfg(test)]
 mod tests {
-    use tokio::{task::JoinSet, time::advance};
+    use std::net::SocketAddr;
+
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::TcpStream,
+        sync::Mutex,
+        task::JoinSet,
+        time::advance,
+    };
 
     use super::*;
 
+    /// The recorder is the process's, so it would count another test's locks too.
+    static ALONE: Mutex<()> = Mutex::const_new(());
+
+    async fn request(server: SocketAddr, line: &str) -> String {
+        let (mut stream, mut reply) = (TcpStream::connect(server).await.unwrap(), String::new());
+        let request = format!("{line} HTTP/1.0\r\n\r\n");
+        stream.write_all(request.as_bytes()).await.unwrap();
+        stream.read_to_string(&mut reply).await.unwrap();
+        reply
+    }
+
+    #[tokio::test]
+    async fn prometheus_sees_grants_holders_and_waiters() {
+        let _alone = ALONE.lock().await;
+        let bank = Bank::new(LocalLocker::new(Duration::from_secs(600)).unwrap());
+        let app = routes(bank.clone(), &TaskTracker::new()).merge(metrics().unwrap());
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let server = listener.local_addr().unwrap();
+        tokio::spawn(axum::serve(listener, app).into_future());
+        let has = |page: &str, metric: &str, value: u64| {
+            page.contains(&format!(
+                "\nfenced_lock_{metric}{{backend=\"local\"}} {value}\n"
+            ))
+        };
+
+        let held = bank.locker.acquire(&lock_name(7)).await.unwrap();
+        let withdrawals = (0..3).map(|_| request(server, "POST /accounts/7/withdraw/10"));
+        let withdrawals = JoinSet::from_iter(withdrawals);
+        let all_wait =
+            async { while !has(&request(server, "GET /metrics").await, "waiting", 3) {} };
+        timeout(WAIT, all_wait).await.unwrap();
+        assert!(has(&request(server, "GET /metrics").await, "held", 1));
+
+        drop(held);
+        withdrawals.join_all().await;
+        let page = request(server, "GET /metrics").await;
+        for metric in ["grants_total", "wait_seconds_count", "hold_seconds_count"] {
+            assert!(has(&page, metric, 4), "{page}");
+        }
+        assert!(has(&page, "held", 0) && has(&page, "waiting", 0), "{page}");
+        assert!(!page.contains("account"), "{page}");
+    }
+
     #[tokio::test(start_paused = true)]
     async fn the_total_stays_with_a_ttl_shorter_than_the_handlers() {
+        let _alone = ALONE.lock().await;
         let ttl = Duration::from_millis(9);
         let (bank, mut transfers) = (Bank::new(LocalLocker::new(ttl).unwrap()), JoinSet::new());
         for n in 0..90 {

@@ -28,6 +28,7 @@
 //! | `file` (default) | `FileLocker` | one machine |
 //! | `postgres`, `mysql`, `sqlite` | the module `sql` | all who share the database |
 //! | `axum` | the module `axum` | a layer that locks a route by key |
+//! | `metrics` | counters, times and gauges, through the `metrics` crate | |
 //! | `serde` | `Serialize` and `Deserialize` for [`Fence`] | |
 //!
 //! Every locker keeps the contract of [`Locker`] and [`Lease`], and has the helpers of

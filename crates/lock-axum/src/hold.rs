@@ -3,13 +3,19 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::{BoxFuture, poll_immediate};
-use lock_core::{Lease, LockError, Result, backend::while_held};
+use lock_core::{
+    Lease, LockError, Result,
+    backend::{Events, while_held},
+};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::{LockRejection, locked::Grant};
 
 /// The time that the backend has to answer where the layer's own limits would leave it none.
 pub(crate) const ONE_ANSWER: Duration = Duration::from_secs(1);
+
+/// Counts the failures that the layer itself finds. The locker counts its own.
+pub(crate) const EVENTS: Events = Events("axum");
 
 /// A lease, with the time by which it must end.
 pub(crate) struct Hold {
@@ -64,7 +70,8 @@ impl Hold {
         // No handler has started, so a release that fails changes nothing for the client.
         let _ = timeout(ONE_ANSWER, self.lease.release()).await;
         let cause = format!("the layer is running {limit} handlers, which is its `max_handlers`");
-        LockRejection::refused(LockError::at_capacity(self.lease.name(), limit, cause))
+        let full = LockError::at_capacity(self.lease.name(), limit, cause);
+        LockRejection::refused(EVENTS.counted(full))
     }
 
     async fn ask(
@@ -96,5 +103,6 @@ impl Drop for Hold {
 }
 
 pub(crate) fn no_answer(operation: &'static str, name: &str) -> LockError {
-    LockError::backend_failed(operation, name, "the backend did not answer in time")
+    let cause = "the backend did not answer in time";
+    EVENTS.counted(LockError::backend_failed(operation, name, cause))
 }

@@ -28,7 +28,12 @@ use tower_service::Service;
 use tracing::Instrument;
 
 use crate::{
-    LockLayer, LockRejection, acquire::Acquire, body, budget::Share, hold::Hold, locked::Grant,
+    LockLayer, LockRejection,
+    acquire::Acquire,
+    body,
+    budget::Share,
+    hold::{EVENTS, Hold},
+    locked::Grant,
 };
 
 /// The service that [`LockLayer`] makes. It is always ready: a request claims capacity in the
@@ -83,7 +88,13 @@ where
             };
             let lease = match acquire.run(upload.as_deref_mut()).await {
                 Ok(lease) => lease,
-                Err(error) => return Ok((layer.reject)(LockRejection::refused(error))),
+                Err(error) => {
+                    let error = match error {
+                        LockError::TimedOut { .. } => EVENTS.counted(error),
+                        _ => error,
+                    };
+                    return Ok((layer.reject)(LockRejection::refused(error)));
+                }
             };
 
             let outer = parts.extensions.remove::<Arc<Grant>>();

@@ -3,7 +3,10 @@ use std::{pin::pin, time::Duration};
 use futures_util::future::poll_immediate;
 
 use crate::{
-    Fence, Lease, LeaseSet, LockError, Locker, Result, backend::FOREVER, lead::lead, run::run_under,
+    Fence, Lease, LeaseSet, LockError, Locker, Result,
+    backend::{FOREVER, HELPERS},
+    lead::lead,
+    run::run_under,
 };
 
 /// Conveniences for every [`Locker`], `dyn Locker` included.
@@ -25,7 +28,7 @@ pub trait LockerExt: Locker {
         wait: Duration,
     ) -> impl Future<Output = Result<Box<dyn Lease>>> + Send {
         async move {
-            let timed_out = || LockError::timed_out(name, wait);
+            let timed_out = || HELPERS.counted(LockError::timed_out(name, wait));
             if wait.is_zero() {
                 return self.try_acquire(name).await?.ok_or_else(timed_out);
             }

@@ -1,6 +1,6 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::{Fence, LockError, Result};
+use crate::{Fence, LockError, Result, backend::HELPERS};
 
 /// A value in memory that refuses holders that have been overtaken.
 ///
@@ -43,11 +43,11 @@ impl<T> State<T> {
     fn admit(&mut self, fence: Fence, lowest: Option<Fence>) -> Result<()> {
         let highest = self.accessed.map_or(fence, |accessed| accessed.max(fence));
         if Some(fence) < lowest {
-            return Err(LockError::StaleFence {
+            return Err(HELPERS.counted(LockError::StaleFence {
                 resource: None,
                 fence,
                 highest,
-            });
+            }));
         }
         self.accessed = Some(highest);
         Ok(())

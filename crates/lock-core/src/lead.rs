@@ -32,7 +32,7 @@ where
                     (Ok(()), Some(outcome)) => return outcome,
                     (Err(unconfirmed), Some(Ok(_))) => return Err(unconfirmed.into()),
                     (Err(also), Some(Err(error))) => {
-                        HELPERS.failed(&also);
+                        HELPERS.warn_of(&also);
                         return Err(error);
                     }
                     (
@@ -53,7 +53,7 @@ where
                     pause = FIRST_PAUSE;
                 }
             }
-            Err(error) if error.is_transient() => HELPERS.failed(&error),
+            Err(error) if error.is_transient() => HELPERS.warn_of(&error),
             Err(error) => return Err(error.into()),
         }
         // At random, so that replicas that failed together do not come back together.

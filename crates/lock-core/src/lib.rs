@@ -11,6 +11,7 @@ pub mod backend;
 mod cause;
 mod contract;
 mod error;
+mod events;
 mod ext;
 mod fence;
 mod fenced;
@@ -22,6 +23,8 @@ mod lead;
 mod lease_set;
 mod leases;
 mod mark;
+#[cfg_attr(not(feature = "metrics"), path = "no_meter.rs")]
+mod meter;
 mod once_per;
 mod permits;
 mod pointers;

@@ -27,7 +27,7 @@ async fn renew(lease: &dyn Lease) -> LockError {
         match lease.extend().await {
             Ok(()) => {}
             Err(loss @ LockError::NotHeld { .. }) => return loss,
-            Err(error) => HELPERS.failed(&error),
+            Err(error) => HELPERS.warn_of(&error),
         }
     }
 }

@@ -45,7 +45,7 @@ pub(crate) async fn run_under<T, E: From<LockError>>(
         Err(loss) => (loss.into(), release(&still_held(leases)).await),
     };
     if let Err(also) = released {
-        HELPERS.failed(&also);
+        HELPERS.warn_of(&also);
     }
     Err(error)
 }

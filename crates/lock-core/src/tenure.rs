@@ -4,19 +4,22 @@ use tokio::sync::SetOnce;
 
 use crate::{
     Fence, LockError, Loss, Result,
-    backend::{Events, Stopwatch},
+    events::{Events, Stopwatch},
+    meter::HeldLease,
 };
 
 /// One grant of a name, from its `granted` event to its end.
 ///
 /// It has what every lease does once it is over: the first end is the one that counts, its event
 /// is emitted once, a successful release can be repeated, and every other call gives the loss.
+/// The metrics count it as held until it ends or is dropped.
 #[derive(Debug)]
 pub struct Tenure {
     name: Arc<str>,
     fence: Fence,
     events: Events,
     held: Stopwatch,
+    count: HeldLease,
     end: SetOnce<Loss>,
 }
 
@@ -29,6 +32,7 @@ impl Tenure {
             fence,
             events,
             held: Stopwatch::start(),
+            count: HeldLease::new(events.0),
             end: SetOnce::new(),
         }
     }
@@ -45,6 +49,8 @@ impl Tenure {
 
     /// Ends the tenure and emits `released` or `lost`, unless it has ended. Says how it has.
     pub fn end(&self, reason: Loss) -> Loss {
+        // First, so that whoever learns of the end finds the gauge lowered.
+        self.count.end();
         if self.end.set(reason).is_ok() {
             let held = self.held.elapsed();
             self.events.ended(&self.name, self.fence, reason, held);

@@ -13,7 +13,7 @@ use lock_local::Turn;
 use tokio::time::timeout;
 
 use crate::{
-    EVENTS, failure,
+    EVENTS, failed, failure,
     hold::{Grant, Hold},
     locked,
     readers::SharedGrant,
@@ -73,7 +73,7 @@ impl FileLease {
             Some(Ok(true)) if release => self.end(held, Loss::Released),
             Some(Ok(true)) | None => {}
             Some(Err(failure)) => {
-                return Err(LockError::backend_failed(operation, self.name(), failure));
+                return Err(failed(operation, self.name(), failure));
             }
         }
         Ok(())
@@ -113,7 +113,7 @@ impl Lease for FileLease {
     async fn lost(&self) -> LockError {
         loop {
             if let Err(error) = self.update("hold", false) {
-                EVENTS.failed(&error);
+                EVENTS.warn_of(&error);
             }
             if let Ok(reason) = timeout(WATCH_INTERVAL, self.tenure.ended()).await {
                 return self.tenure.not_held("hold", reason);
@@ -128,7 +128,7 @@ impl Drop for FileLease {
         if Events::warn_wanted()
             && let Err(error) = self.update("drop", true)
         {
-            EVENTS.failed(&error);
+            EVENTS.warn_of(&error);
         }
     }
 }

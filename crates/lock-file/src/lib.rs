@@ -55,13 +55,18 @@ mod store;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use lock_core::backend::Events;
+use lock_core::{LockError, backend::Events};
 
 pub use builder::FileLockerBuilder;
 pub use lease::FileLease;
 pub use locker::FileLocker;
 
 const EVENTS: Events = Events("file");
+
+/// The error of a call that the file system failed.
+fn failed(operation: &'static str, name: &str, failure: failure::Failure) -> LockError {
+    EVENTS.counted(LockError::backend_failed(operation, name, failure))
+}
 
 /// No mutex here guards anything that a panic could leave half changed.
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

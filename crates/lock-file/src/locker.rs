@@ -12,7 +12,7 @@ use lock_core::{
 use lock_local::NameQueue;
 
 use crate::{
-    EVENTS, FileLease, FileLockerBuilder, acquire,
+    EVENTS, FileLease, FileLockerBuilder, acquire, failed,
     failure::retry_if_removed,
     marks::{self, Access},
     os::Mode,
@@ -65,7 +65,7 @@ impl FileLocker {
         let turn = self.queue.enter(name, &mut waiting).await?;
         match acquire::wait_for(&self.store, name, Mode::Exclusive, waiting).await {
             Ok(grant) => Ok(FileLease::exclusive(grant, turn, wait.elapsed())),
-            Err(failure) => Err(LockError::backend_failed("acquire", name, failure)),
+            Err(failure) => Err(failed("acquire", name, failure)),
         }
     }
 
@@ -82,7 +82,7 @@ impl FileLocker {
         };
         match acquire::try_for(&self.store, name, Mode::Exclusive).await {
             Ok(grant) => Ok(grant.map(|grant| FileLease::exclusive(grant, turn, wait.elapsed()))),
-            Err(failure) => Err(LockError::backend_failed("try_acquire", name, failure)),
+            Err(failure) => Err(failed("try_acquire", name, failure)),
         }
     }
 
@@ -100,7 +100,7 @@ impl FileLocker {
             .await?;
         match self.readers.wait_for(&self.store, name, waiting).await {
             Ok(shared) => Ok(FileLease::shared(shared, wait.elapsed())),
-            Err(failure) => Err(LockError::backend_failed("acquire_shared", name, failure)),
+            Err(failure) => Err(failed("acquire_shared", name, failure)),
         }
     }
 
@@ -117,11 +117,7 @@ impl FileLocker {
         };
         match self.readers.try_for(&self.store, name).await {
             Ok(shared) => Ok(shared.map(|shared| FileLease::shared(shared, wait.elapsed()))),
-            Err(failure) => Err(LockError::backend_failed(
-                "try_acquire_shared",
-                name,
-                failure,
-            )),
+            Err(failure) => Err(failed("try_acquire_shared", name, failure)),
         }
     }
 
@@ -149,7 +145,7 @@ impl FileLocker {
                 fence,
                 highest,
             }),
-            Err(failure) => Err(LockError::backend_failed(operation, name, failure)),
+            Err(failure) => Err(failed(operation, name, failure)),
         }
     }
 

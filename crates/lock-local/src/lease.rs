@@ -9,7 +9,7 @@ use crate::{
     effects::Effects,
     entry::Key,
     owner::{Mode, NEVER, Owner, Tick},
-    shard::{EVENTS, Shard},
+    shard::Shard,
     sync::{Arc, AtomicI64, AtomicU32},
     table::{Grant, Table},
 };
@@ -59,7 +59,7 @@ impl LocalLease {
     ) -> Self {
         // First, so that a subscriber that panics cannot leak the lock.
         let lease = Self::new(shard, key, mode, grant);
-        EVENTS.granted(key.name, lease.fence, waited);
+        shard.events.granted(key.name, lease.fence, waited);
         lease
     }
 
@@ -109,7 +109,9 @@ impl LocalLease {
         };
         if after != before {
             let held = Duration::from_nanos((now - self.granted).try_into().unwrap_or(0));
-            EVENTS.ended(&self.name, self.fence, reason, held);
+            self.shard
+                .events
+                .ended(&self.name, self.fence, reason, held);
         }
         result.ok_or(reason)
     }

@@ -104,7 +104,7 @@ impl LocalLocker {
             Err(waiter) => waiter,
         };
         let wait = Stopwatch::start();
-        let grant = waiter.wait(|| EVENTS.waiting(name)).await;
+        let grant = waiter.wait(EVENTS.waiting_once(name)).await;
         Ok(self.lease(waiter.key, mode(), grant, wait.elapsed()))
     }
 

@@ -1,6 +1,9 @@
 use std::sync::PoisonError;
 
-use lock_core::{Fence, backend::Events};
+use lock_core::{
+    Fence,
+    backend::{Events, LeaseEvents},
+};
 
 use crate::{
     clock::Clock,
@@ -18,12 +21,18 @@ pub(crate) const EVENTS: Events = Events("local");
 pub(crate) struct Shard {
     table: Mutex<Table>,
     pub(crate) clock: Clock,
+    pub(crate) events: LeaseEvents,
 }
 
 impl Shard {
     pub(crate) fn new(ttl: Option<Tick>, floor: Fence, hasher: Hasher, clock: Clock) -> Self {
         let table = Mutex::new(Table::new(ttl, floor, hasher));
-        Self { table, clock }
+        let events = LeaseEvents::new(EVENTS);
+        Self {
+            table,
+            clock,
+            events,
+        }
     }
 
     #[inline(always)]
@@ -40,7 +49,7 @@ impl Shard {
             #[inline(always)]
             |table| rule(table, &mut effects),
         );
-        carry_out(key.name, effects);
+        self.carry_out(key.name, effects);
         result
     }
 
@@ -57,36 +66,36 @@ impl Shard {
         let now = self.clock.now();
         let (reaped, due) = self.with_table(|table| table.reap(now));
         for (name, effects) in reaped {
-            carry_out(&name, effects);
+            self.carry_out(&name, effects);
         }
         due
     }
-}
 
-#[inline(always)]
-fn carry_out(name: &str, effects: Effects) {
-    if let Some(watchers) = effects.watchers {
-        watchers.notify_waiters();
+    #[inline(always)]
+    fn carry_out(&self, name: &str, effects: Effects) {
+        if let Some(watchers) = effects.watchers {
+            watchers.notify_waiters();
+        }
+        if let Some(waiter) = effects.waiter {
+            waiter.notify_one();
+        }
+        if let Some(more) = effects.more {
+            self.carry_out_more(name, more, effects.taken);
+        }
     }
-    if let Some(waiter) = effects.waiter {
-        waiter.notify_one();
-    }
-    if let Some(more) = effects.more {
-        carry_out_more(name, more, effects.taken);
-    }
-}
 
-#[cold]
-#[allow(clippy::boxed_local, reason = "unboxing belongs on this cold path")]
-fn carry_out_more(name: &str, more: Box<MoreEffects>, taken: bool) {
-    for watchers in more.watchers {
-        watchers.notify_waiters();
-    }
-    for waiter in more.waiters {
-        waiter.notify_one();
-    }
-    // Last, so that a subscriber that panics costs nobody a wake-up.
-    for fence in more.expired {
-        EVENTS.expired(name, fence, taken);
+    #[cold]
+    #[allow(clippy::boxed_local, reason = "unboxing belongs on this cold path")]
+    fn carry_out_more(&self, name: &str, more: Box<MoreEffects>, taken: bool) {
+        for watchers in more.watchers {
+            watchers.notify_waiters();
+        }
+        for waiter in more.waiters {
+            waiter.notify_one();
+        }
+        // Last, so that a subscriber that panics costs nobody a wake-up.
+        for fence in more.expired {
+            self.events.expired(name, fence, taken);
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::poll_immediate};
-use lock_core::KeepAlive;
+use lock_core::{KeepAlive, backend::Events};
 use lock_local::LocalLocker;
 use tokio::{runtime::Builder, time::sleep};
 
@@ -91,7 +91,9 @@ async fn a_million_leases_take_200_bytes_each_and_give_them_back() {
     }
     let each = (BYTES.get() - before) as f64 / LEASES as f64;
     println!("{each:.1} bytes a lease, the lease itself included");
-    assert!(each <= 200.0);
+    // With no subscriber, only the feature `metrics` wants events. It keeps a handle for each lease.
+    let for_metrics = if Events::debug_wanted() { 50.0 } else { 0.0 };
+    assert!(each <= 200.0 + for_metrics);
     drop(leases);
     assert_given_back(before);
 }

@@ -1,9 +1,11 @@
 use async_trait::async_trait;
-use lock_core::{Lease, Mode, Result};
+use lock_core::{Lease, Mode, Result, backend::Events};
 
 /// The leases of one locker, on any database.
 #[async_trait]
 pub(crate) trait Leasing: Send + Sync {
+    fn events(&self) -> Events;
+
     async fn acquire(&self, name: &str, mode: Mode) -> Result<Box<dyn Lease>>;
 
     async fn try_acquire(&self, name: &str, mode: Mode) -> Result<Option<Box<dyn Lease>>>;

@@ -31,10 +31,7 @@ impl<DB: Database> SqlLocker<DB> {
     /// locker is closed. [`LockError::Misconfigured`] if the server has become one that `connect`
     /// would refuse.
     pub async fn acquire(&self, name: &str) -> Result<SqlLease> {
-        self.leasing()
-            .acquire(name, Mode::Exclusive)
-            .await
-            .map(SqlLease)
+        self.lease(name, Mode::Exclusive).await.map(SqlLease)
     }
 
     /// [`Locker::try_acquire`], and as cancel safe.
@@ -43,11 +40,7 @@ impl<DB: Database> SqlLocker<DB> {
     ///
     /// As [`acquire`](Self::acquire), but [`LockError::AtCapacity`] comes at once.
     pub async fn try_acquire(&self, name: &str) -> Result<Option<SqlLease>> {
-        Ok(self
-            .leasing()
-            .try_acquire(name, Mode::Exclusive)
-            .await?
-            .map(SqlLease))
+        Ok(self.try_lease(name, Mode::Exclusive).await?.map(SqlLease))
     }
 
     /// Runs `work` in a transaction, which commits if it gives `Ok` and otherwise rolls back. The
@@ -152,7 +145,8 @@ impl<DB: Database> SqlLocker<DB> {
         resource: &str,
         fence: Fence,
     ) -> Result<()> {
-        self.scopes.check_fence_in(tx, resource, fence).await
+        let checked = self.scopes.check_fence_in(tx, resource, fence).await;
+        checked.map_err(|error| self.leasing.events().counted(error))
     }
 
     /// Checks that the database answers and takes writes, for a health probe. Cancel safe.
@@ -178,8 +172,18 @@ impl<DB: Database> SqlLocker<DB> {
         self.leasing.closed()
     }
 
+    pub(crate) async fn lease(&self, name: &str, mode: Mode) -> Result<Box<dyn Lease>> {
+        let lease = self.leasing().acquire(name, mode).await;
+        lease.map_err(|error| self.leasing.events().counted(error))
+    }
+
+    pub(crate) async fn try_lease(&self, name: &str, mode: Mode) -> Result<Option<Box<dyn Lease>>> {
+        let lease = self.leasing().try_acquire(name, mode).await;
+        lease.map_err(|error| self.leasing.events().counted(error))
+    }
+
     /// A call that follows the pool's close must not get in ahead of the news.
-    pub(crate) fn leasing(&self) -> &dyn Leasing {
+    fn leasing(&self) -> &dyn Leasing {
         if self.scopes.pool().is_closed() {
             self.leasing.pool_closed();
         }
@@ -190,11 +194,11 @@ impl<DB: Database> SqlLocker<DB> {
 #[async_trait]
 impl<DB: Database> Locker for SqlLocker<DB> {
     async fn acquire(&self, name: &str) -> Result<Box<dyn Lease>> {
-        self.leasing().acquire(name, Mode::Exclusive).await
+        self.lease(name, Mode::Exclusive).await
     }
 
     async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
-        self.leasing().try_acquire(name, Mode::Exclusive).await
+        self.try_lease(name, Mode::Exclusive).await
     }
 }
 

@@ -182,6 +182,6 @@ pub(super) fn if_room<T>(tried: Result<Option<T>>) -> Result<Option<T>> {
 /// Releases a lock that protected nothing, so that a failure is only logged.
 pub(super) async fn give_back(lease: &dyn Lease) {
     if let Err(error) = lease.release().await {
-        HELPERS.failed(&error);
+        HELPERS.warn_of(&error);
     }
 }

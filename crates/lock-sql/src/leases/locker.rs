@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use lock_core::{
     Fence, Lease, LockError, Mode, Result,
-    backend::{Stopwatch, Tenure, check_name},
+    backend::{Events, Stopwatch, Tenure, check_name},
 };
 use lock_local::{NameQueue, Turn};
 use tokio::time::Instant;
@@ -126,6 +126,10 @@ impl ServerLocker {
 
 #[async_trait]
 impl Leasing for ServerLocker {
+    fn events(&self) -> Events {
+        self.driver.server.events()
+    }
+
     async fn acquire(&self, name: &str, mode: Mode) -> Result<Box<dyn Lease>> {
         let request = self.request(name, mode, true)?;
         let mut waiting = self.driver.server.events().waiting_once(name);

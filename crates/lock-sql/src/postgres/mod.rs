@@ -53,8 +53,10 @@ impl PgLocker {
     /// Dropping the future ends the wait on the server. If the grant came first, `tx` has the lock
     /// until it ends.
     pub async fn lock_in(&self, tx: &mut PgTransaction<'_>, name: &str) -> Result<Fence> {
-        let fence = self.scopes.lock_in(tx, name, true).await?;
-        fence.ok_or_else(|| LockError::timed_out(name, lock_core::backend::FOREVER))
+        let timed_out = || LockError::timed_out(name, lock_core::backend::FOREVER);
+        let fence = self.scopes.lock_in(tx, name, true).await;
+        let fence = fence.and_then(|fence| fence.ok_or_else(timed_out));
+        fence.map_err(|error| self.leasing.events().counted(error))
     }
 
     /// As [`lock_in`](Self::lock_in), but gives `None` if `name` is held elsewhere.
@@ -67,18 +69,19 @@ impl PgLocker {
         tx: &mut PgTransaction<'_>,
         name: &str,
     ) -> Result<Option<Fence>> {
-        self.scopes.lock_in(tx, name, false).await
+        let fence = self.scopes.lock_in(tx, name, false).await;
+        fence.map_err(|error| self.leasing.events().counted(error))
     }
 }
 
 #[async_trait]
 impl SharedLocker for PgLocker {
     async fn acquire_shared(&self, name: &str) -> Result<Box<dyn Lease>> {
-        self.leasing().acquire(name, Mode::Shared).await
+        self.lease(name, Mode::Shared).await
     }
 
     async fn try_acquire_shared(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
-        self.leasing().try_acquire(name, Mode::Shared).await
+        self.try_lease(name, Mode::Shared).await
     }
 }
 

@@ -51,9 +51,10 @@ impl<'a> Fencing<'a> {
             let rows = scope
                 .query(scope.locks.dialect().lock_records(accesses))
                 .await;
-            let rows = rows.map_err(failed("check_fence", None))?;
+            let rows = rows.map_err(|error| scope.counted(failed("check_fence", None)(error)))?;
             for (row, lease) in leases.iter().enumerate() {
-                admit(lease.name(), lease.fence(), rows.int(row, 0))?;
+                let admitted = admit(lease.name(), lease.fence(), rows.int(row, 0));
+                admitted.map_err(|error| scope.counted(error))?;
             }
         }
         // A scope that took a name before it had a record has left no trace there.
@@ -91,6 +92,7 @@ impl<DB: Database> Level<'_, DB> {
         let (dialect, conn) = (self.scope.locks.dialect(), &mut *self.scope.conn);
         let checked = check(dialect, conn, resource, fence, true).await;
         self.leave();
+        let checked = checked.map_err(|error| self.scope.counted(error));
         checked.inspect_err(|error| _ = self.scope.veto.get_or_insert_with(|| error.clone()))
     }
 }

@@ -23,13 +23,11 @@ impl<DB: Database> Level<'_, DB> {
     pub(super) async fn lock(&mut self, name: &str, mode: Mode, wait: Duration) -> Result<Fence> {
         check_name(name)?;
         if self.held(name).is_some() {
-            return Err(deadlock(
-                name,
-                Cause::from("this connection already holds it").permanent(),
-            ));
+            let cause = Cause::from("this connection already holds it").permanent();
+            return Err(self.scope.counted(deadlock(name, cause)));
         }
         let fence = self.take(name, mode, wait).await?;
-        fence.ok_or_else(|| LockError::timed_out(name, wait))
+        fence.ok_or_else(|| self.scope.counted(LockError::timed_out(name, wait)))
     }
 
     pub(super) async fn try_lock(&mut self, name: &str, mode: Mode) -> Result<Option<Fence>> {
@@ -77,10 +75,10 @@ impl<DB: Database> Level<'_, DB> {
         };
         let taken = match self.scope.take(&request, self.depth).await {
             Ok(fence) => Ok(fence),
-            Err(LockFailure::Refused(error)) => Err(error),
+            Err(LockFailure::Refused(error)) => Err(self.scope.counted(error)),
             Err(LockFailure::Broken(error)) => {
                 self.scope.state = State::Lost;
-                return Err(error);
+                return Err(self.scope.counted(error));
             }
         };
         self.leave();

@@ -61,6 +61,10 @@ impl<DB: Database> Scope<DB> {
         &mut self.conn
     }
 
+    pub(super) fn counted(&self, error: LockError) -> LockError {
+        self.locks.events().counted(error)
+    }
+
     pub(super) fn query(&mut self, sql: String) -> BoxFuture<'_, sqlx::Result<Rows>> {
         self.locks.dialect().query(&mut self.conn, sql)
     }

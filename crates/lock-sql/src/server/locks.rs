@@ -269,7 +269,8 @@ impl<DB: Database> Locks<DB> for ServerLocks<DB> {
             Some(stamp) => stamp,
             None if request.deadline.is_none() => return Ok(Outcome::TimedOut),
             None => {
-                self.events().waiting(name);
+                let mut waiting = self.events().waiting_once(name);
+                waiting();
                 match wait.run(conn, stop).await? {
                     Ok(stamp) => stamp,
                     Err(outcome) => return Ok(outcome),

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use futures_util::FutureExt;
 use lock_core::{
     Cause, Deadliner, Fence, Lease, LockError, Loss, Mode, Result, SharedLocker,
-    backend::check_name,
+    backend::{Events, check_name},
 };
 use lock_local::NameQueue;
 use sqlx::{Executor, SqlitePool};
@@ -103,7 +103,14 @@ impl SqliteLeases {
         } = &*self.0;
         let began = Instant::now();
         let wait = async {
-            let _turn = queue.enter_as(name, mode, &mut queued).await?;
+            let mut waiting = self.events().waiting_once(name);
+            let behind = || {
+                waiting();
+                queued();
+            };
+            let _turn = queue.enter_as(name, mode, behind).await?;
+            // The inner locker counts its own waiters.
+            drop(waiting);
             let slot = room.take(name, began).await?;
             if let Some(lease) = self.try_inner(name, mode).await? {
                 return Ok((lease, slot));
@@ -179,6 +186,10 @@ impl SqliteLeases {
 
 #[async_trait]
 impl Leasing for SqliteLeases {
+    fn events(&self) -> Events {
+        Events("sqlite")
+    }
+
     async fn acquire(&self, name: &str, mode: Mode) -> Result<Box<dyn Lease>> {
         let mut waiting = None;
         let queued = || {

@@ -36,11 +36,11 @@ impl SqliteLocker {
 #[async_trait]
 impl SharedLocker for SqliteLocker {
     async fn acquire_shared(&self, name: &str) -> Result<Box<dyn Lease>> {
-        self.leasing().acquire(name, Mode::Shared).await
+        self.lease(name, Mode::Shared).await
     }
 
     async fn try_acquire_shared(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
-        self.leasing().try_acquire(name, Mode::Shared).await
+        self.try_lease(name, Mode::Shared).await
     }
 }
 
