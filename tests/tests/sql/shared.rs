@@ -222,23 +222,21 @@ async fn many_readers_go_in_together_through_one_place_in_the_queue(env: Env<Pos
     let (first, second) = env.pair().await;
     let locks = env.builder().max_connections(2).connect().await.unwrap();
     let writer = first.acquire("name").await.unwrap();
-    let (readers, last) = tokio::join!(
-        async {
-            let readers = join_all((0..20).map(|_| locks.acquire_shared("name"))).await;
-            Vec::from_iter(readers.into_iter().map(|reader| reader.unwrap().fence()))
-        },
-        async {
-            env.queued(1).await;
-            let (last, ()) = tokio::join!(grant(&second, "name"), async {
-                env.queued(2).await;
-                writer.release().await.unwrap();
-            });
-            last.unwrap()
-        }
+    let read = async |_| locks.acquire_shared("name").await.unwrap().fence();
+    let (readers, last) = tokio::join!(join_all((0..20).map(read)), async {
+        env.queued(1).await;
+        // Its answer follows those of every reader's try.
+        locks.ping().await.unwrap();
+        let (last, ()) = tokio::join!(grant(&second, "name"), async {
+            env.queued(2).await;
+            writer.release().await.unwrap();
+        });
+        last.unwrap()
+    });
+    assert!(
+        readers.iter().all(|reader| *reader < last),
+        "{readers:?} {last}"
     );
-    // A turn can put the readers behind the second writer, but never on both sides of it.
-    let before = readers.iter().filter(|reader| **reader < last).count();
-    assert!([0, 20].contains(&before), "{before}");
 }
 
 async fn a_shared_lock_is_refused(env: Env<MySql>) {

@@ -7,10 +7,11 @@
 //!   other processes' readers queue behind it too.
 //! - The readers on one connection share one lock. One that joins them asks the server only whether
 //!   anybody is queued, and the last to go frees it.
+//! - Readers with no place in the server's queue go in with one that has a place.
 
 use super::{
     Rules,
-    types::{Claim, ClaimState, Id, Key},
+    types::{Claim, ClaimState, Id, Key, Link},
 };
 use lock_core::Mode;
 
@@ -90,6 +91,20 @@ impl Rules {
                 .is_some_and(|claim| claim.state == ClaimState::Waiting)
         };
         self.claims_on(key, Mode::Shared).filter(is_waiting)
+    }
+
+    /// Postpones `id` if it is a reader that will go in with another. Its turn would cost them both
+    /// that place, and it would be left behind if its poll were under way at the grant.
+    pub(super) fn rides_along(&mut self, id: Id) -> bool {
+        let key_of = |id| self.claims.get(&id).map(|claim| claim.key);
+        let key = key_of(id).filter(|key| key.is_shared() && !self.limits.pooled);
+        let waits = self.links.values().filter_map(Link::wait);
+        let mut waits = waits.filter(|wait| !wait.interrupted);
+        let has_place = key.is_some() && waits.any(|wait| key_of(wait.claim) == key);
+        if let Some(claim) = self.claims.get_mut(&id).filter(|_| has_place) {
+            self.waiters.postpone(id, claim, self.now);
+        }
+        has_place
     }
 
     fn claims_on(&self, key: Key, mode: Mode) -> impl Iterator<Item = Id> {

@@ -161,6 +161,7 @@ impl Rules {
         }
         // A poll has taken no room, so there are no more of them than could be granted.
         batch.take = self.waiters.due_polls(room.min(LARGEST_BATCH / 2), now);
+        batch.take.retain(|id| !self.rides_along(*id));
         while !self.limits.pooled
             && batch.take.len() < LARGEST_BATCH
             && let Some(id) = self.untried.pop_first()
@@ -310,8 +311,12 @@ impl Rules {
 
     /// Finds a place in the server's queue for the waiter that is due, one at a time.
     fn give_a_turn(&mut self, now: Instant) {
-        let Some((_, claim)) = self.waiters.next_turn().filter(|(at, _)| *at <= now) else {
-            return;
+        let claim = loop {
+            match self.waiters.next_turn().filter(|(at, _)| *at <= now) {
+                Some((_, claim)) if self.rides_along(claim) => {}
+                Some((_, claim)) => break claim,
+                None => return,
+            }
         };
         let coming = |(_, link): (_, &Link)| match &link.state {
             LinkState::Opening => now < link.sent + OPENING_GRACE,

@@ -70,6 +70,17 @@ impl Waiters {
         self.by_turn.insert((schedule.turn_at, id));
     }
 
+    /// Puts off the poll and the turn of a claim that has no need of them for now.
+    pub(super) fn postpone(&mut self, id: Id, claim: &mut Claim, now: Instant) {
+        self.remove(id, claim);
+        if let Some(schedule) = &mut claim.schedule {
+            schedule.poll_at = now + LONGEST_POLL;
+            schedule.turn_at = schedule.turn_at.max(schedule.poll_at);
+            self.by_poll.insert((schedule.poll_at, id));
+            self.by_turn.insert((schedule.turn_at, id));
+        }
+    }
+
     pub(super) fn remove(&mut self, id: Id, claim: &Claim) {
         if let Some(schedule) = claim.schedule {
             self.by_poll.remove(&(schedule.poll_at, id));

@@ -1,4 +1,4 @@
-//! Seeded runs of several lockers' rules against a model of a server.
+//! A model of a server and a network, which checks the rules of several lockers as it runs them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,8 +8,10 @@ use std::{
 use fastrand::Rng;
 use lock_core::{Fence, Loss, Mode};
 
-use super::{Answer, Call, Effect, Id, Job, Key, Limits, LinkId, Rules};
-use crate::leases::fault::Fault;
+use crate::leases::{
+    fault::Fault,
+    rules::{Answer, Call, Effect, Id, Job, Key, Limits, LinkId, Rules},
+};
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 const TICK: Duration = Duration::from_millis(2);
@@ -18,7 +20,7 @@ const TICK: Duration = Duration::from_millis(2);
 type Conn = (usize, LinkId);
 
 #[derive(Default)]
-struct Backend {
+pub(super) struct Backend {
     is_primary: bool,
     is_open: bool,
     /// Its job, and when that was sent, until the server takes it up.
@@ -29,13 +31,13 @@ struct Backend {
     queued: Option<(Key, Instant, Instant)>,
     is_interrupted: bool,
     /// Nothing gets through to it any more, a close included.
-    is_cut_off: bool,
+    pub(super) is_cut_off: bool,
     is_dead: bool,
     idle_since: Option<Instant>,
 }
 
 /// What one caller knows.
-struct Caller {
+pub(super) struct Caller {
     key: Key,
     since: Instant,
     /// The connection of its lease, and when it will release that.
@@ -43,25 +45,25 @@ struct Caller {
     has_left: bool,
 }
 
-struct World {
-    random: Rng,
-    now: Instant,
-    limits: Limits,
-    lockers: Vec<Rules>,
-    callers: BTreeMap<(usize, Id), Caller>,
-    backends: BTreeMap<Conn, Backend>,
+pub(super) struct World {
+    pub(super) random: Rng,
+    pub(super) now: Instant,
+    pub(super) limits: Limits,
+    pub(super) lockers: Vec<Rules>,
+    pub(super) callers: BTreeMap<(usize, Id), Caller>,
+    pub(super) backends: BTreeMap<Conn, Backend>,
     deadlines: BTreeMap<Conn, Instant>,
-    holders: BTreeSet<(Key, Conn)>,
+    pub(super) holders: BTreeSet<(Key, Conn)>,
     queue: Vec<(Key, Conn)>,
     counter: u64,
     highest: BTreeMap<Key, Fence>,
-    has_faults: bool,
-    hold: Duration,
+    pub(super) has_faults: bool,
+    pub(super) hold: Duration,
     /// Who was granted a lease, and after how long a wait.
-    grants: Vec<(usize, Duration)>,
+    pub(super) grants: Vec<(usize, Duration)>,
 }
 
-fn key(n: u8) -> Key {
+pub(super) fn key(n: u8) -> Key {
     Key {
         hash: [n; 32],
         mode: Mode::Exclusive,
@@ -73,7 +75,7 @@ fn conflict(a: Key, b: Key) -> bool {
 }
 
 impl World {
-    fn new(seed: u64, lockers: usize, max_connections: usize, pooled: bool) -> Self {
+    pub(super) fn new(seed: u64, lockers: usize, max_connections: usize, pooled: bool) -> Self {
         let now = Instant::now();
         let limits = Limits {
             session_timeout: TIMEOUT,
@@ -106,7 +108,7 @@ impl World {
         self.carry_out(locker, effects);
     }
 
-    fn claim(&mut self, locker: usize, key: Key, waits: bool) -> Id {
+    pub(super) fn claim(&mut self, locker: usize, key: Key, waits: bool) -> Id {
         let now = self.now;
         let (id, effects) = self.lockers[locker].step(now, 8, |rules| rules.claim(key, waits, now));
         let caller = Caller {
@@ -120,7 +122,7 @@ impl World {
         id
     }
 
-    fn leave(&mut self, (locker, id): (usize, Id)) {
+    pub(super) fn leave(&mut self, (locker, id): (usize, Id)) {
         match self.callers.get_mut(&(locker, id)) {
             Some(caller) if caller.lease.is_some() => caller.has_left = true,
             _ => drop(self.callers.remove(&(locker, id))),
@@ -386,7 +388,7 @@ impl World {
         assert!(self.lockers.iter().all(|rules| rules.links.len() <= most));
     }
 
-    fn run_for(&mut self, span: Duration, mut each_tick: impl FnMut(&mut Self)) {
+    pub(super) fn run_for(&mut self, span: Duration, mut each_tick: impl FnMut(&mut Self)) {
         let until = self.now + span;
         while self.now < until {
             each_tick(self);
@@ -396,7 +398,7 @@ impl World {
 
     /// Whether the queue in the process would hold back a caller for `key`. Readers leave that at
     /// their grant.
-    fn has_caller(&self, locker: usize, key: Key) -> bool {
+    pub(super) fn has_caller(&self, locker: usize, key: Key) -> bool {
         let mut callers = self.callers.iter().filter(|(_, caller)| !caller.has_left);
         callers.any(|((of, _), caller)| {
             *of == locker
@@ -405,7 +407,7 @@ impl World {
         })
     }
 
-    fn act_at_random(&mut self) {
+    pub(super) fn act_at_random(&mut self) {
         let (locker, key) = (
             self.random.usize(..self.lockers.len()),
             key(self.random.u8(..6)),
@@ -430,135 +432,5 @@ impl World {
             }
             _ => {}
         }
-    }
-}
-
-#[test]
-fn no_run_has_two_holders_or_leaves_anything_behind() {
-    for seed in 0..48 {
-        let (connections, pooled) = ([1, 2, 4][seed as usize % 3], seed % 4 == 3);
-        let mut world = World::new(seed, 3, connections, pooled);
-        world.has_faults = seed % 8 > 1;
-        world.run_for(Duration::from_secs(8), World::act_at_random);
-        assert!(world.grants.len() > 5, "seed {seed}");
-
-        for caller in world.callers.keys().copied().collect::<Vec<_>>() {
-            world.leave(caller);
-        }
-        // A wait that was cut off can still win, and then holds its lock until the server's timeout.
-        for _ in 0..40 {
-            world.run_for(Duration::from_secs(2), |_| ());
-            if world.holders.is_empty() && world.lockers.iter().all(|rules| rules.links.len() <= 1)
-            {
-                break;
-            }
-        }
-        assert_eq!(world.holders, BTreeSet::new(), "seed {seed}");
-        for rules in &world.lockers {
-            let kept =
-                rules.claims.len() + rules.by_key.len() + rules.untried.len() + rules.waiters.len();
-            assert_eq!(
-                (kept, rules.links.len().min(2)),
-                (0, rules.links.len().min(1)),
-                "seed {seed}"
-            );
-        }
-    }
-}
-
-#[test]
-fn lockers_are_served_in_the_order_of_their_arrival() {
-    for seed in 0..8 {
-        let mut world = World::new(seed, 8, 4, seed % 2 == 1);
-        let mut order: Vec<_> = (0..8).collect();
-        world.random.shuffle(&mut order);
-        world.hold = Duration::from_secs(4);
-        for &locker in &order {
-            world.claim(locker, key(0), true);
-            world.run_for(Duration::from_millis(400), |_| ());
-            world.hold = Duration::from_millis(10);
-        }
-        world.run_for(Duration::from_secs(2), |_| ());
-        assert!(world.grants.iter().map(|(locker, _)| *locker).eq(order));
-    }
-}
-
-/// Two lockers keep a key from ever being free. The third has all of its connections taken up: by
-/// waits for long holds, by long leases that came from the queue, or by having only one.
-#[test]
-fn a_waiter_without_a_connection_of_its_own_still_gets_its_turn() {
-    for (connections, becomes_leader) in [(4, false), (4, true), (1, false)] {
-        let mut world = World::new(1, 3, 4, false);
-        let limits = Limits {
-            max_connections: connections,
-            ..world.limits
-        };
-        world.lockers[2] = Rules::new(limits, world.now);
-        world.hold = Duration::from_secs(3600);
-        let leaders: Vec<_> = (1..=20).map(|n| world.claim(0, key(n), true)).collect();
-        world.run_for(Duration::from_millis(100), |_| ());
-        (1..=20).for_each(|n| _ = world.claim(2, key(n), true));
-        world.run_for(Duration::from_secs(1), |_| ());
-        for &id in leaders.iter().filter(|_| becomes_leader) {
-            world.leave((0, id));
-        }
-        world.run_for(Duration::from_secs(1), |_| ());
-
-        world.hold = Duration::from_millis(20);
-        let keep_busy = |world: &mut World| {
-            for locker in [0, 1] {
-                if !world.has_caller(locker, key(0)) {
-                    world.claim(locker, key(0), true);
-                }
-            }
-        };
-        world.run_for(Duration::from_secs(1), keep_busy);
-        let waiter = world.claim(2, key(0), true);
-        world.run_for(Duration::from_secs(15), keep_busy);
-        assert!(
-            !world.callers.contains_key(&(2, waiter)),
-            "{connections} {becomes_leader}"
-        );
-    }
-}
-
-#[test]
-fn claims_that_are_cancelled_behind_a_silent_server_are_forgotten() {
-    let mut world = World::new(1, 1, 4, false);
-    world.claim(0, key(0), true);
-    world.run_for(Duration::from_millis(100), |_| ());
-    world
-        .backends
-        .values_mut()
-        .for_each(|backend| backend.is_cut_off = true);
-    for n in 0..10_000_u32 {
-        let id = world.claim(0, key(n as u8), true);
-        world.leave((0, id));
-    }
-    assert_eq!(
-        world.lockers[0].claims.len(),
-        1,
-        "only the one that was sent"
-    );
-}
-
-#[test]
-fn overlapping_readers_do_not_starve_a_writer_here_or_elsewhere() {
-    for (writing, connections) in [(0, 4), (1, 4), (0, 2), (1, 1)] {
-        let mut world = World::new(1, 2, connections, false);
-        let shared = key(0).in_mode(Mode::Shared);
-        let keep_reading = |world: &mut World| {
-            if world.callers.len() < 8 && !world.has_caller(0, shared) {
-                world.claim(0, shared, true);
-            }
-        };
-        world.hold = Duration::from_millis(30);
-        world.run_for(Duration::from_millis(500), keep_reading);
-        let writer = world.claim(writing, key(0), true);
-        world.run_for(Duration::from_secs(2), keep_reading);
-        assert!(
-            !world.callers.contains_key(&(writing, writer)),
-            "{writing} {connections}"
-        );
     }
 }
