@@ -2,21 +2,27 @@
 
 use std::{fs::File, io};
 
+#[cfg(any(target_os = "linux", target_os = "android"))]
 pub(super) fn is_local(dir: &File) -> io::Result<bool> {
-    cfg_select! {
-        any(target_os = "linux", target_os = "android") => {
-            Ok(is_local_type(rustix::fs::fstatfs(dir)?.f_type as u32))
-        }
-        any(target_vendor = "apple", target_os = "freebsd", target_os = "openbsd") => {
-            // MNT_LOCAL
-            Ok(rustix::fs::fstatfs(dir)?.f_flags & 0x1000 != 0)
-        }
-        _ => {
-            let _ = dir;
-            let why = "this system cannot tell whether a directory is local";
-            Err(io::Error::new(io::ErrorKind::InvalidData, why))
-        }
-    }
+    Ok(is_local_type(rustix::fs::fstatfs(dir)?.f_type as u32))
+}
+
+#[cfg(any(target_vendor = "apple", target_os = "freebsd", target_os = "openbsd"))]
+pub(super) fn is_local(dir: &File) -> io::Result<bool> {
+    // MNT_LOCAL
+    Ok(rustix::fs::fstatfs(dir)?.f_flags & 0x1000 != 0)
+}
+
+#[cfg(not(any(
+    target_os = "linux",
+    target_os = "android",
+    target_vendor = "apple",
+    target_os = "freebsd",
+    target_os = "openbsd"
+)))]
+pub(super) fn is_local(_: &File) -> io::Result<bool> {
+    let why = "this system cannot tell whether a directory is local";
+    Err(io::Error::new(io::ErrorKind::InvalidData, why))
 }
 
 #[cfg(any(target_os = "linux", target_os = "android"))]
