@@ -35,3 +35,8 @@ pub use server::{Kind, Server};
 
 /// How long to wait for what must happen: long enough for a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Whether this system shows every file lock: Linux does, outside a container.
+pub fn sees_every_lock() -> bool {
+    std::fs::read_link("/proc/self/ns/pid").is_ok_and(|namespace| namespace == *"pid:[4026531836]")
+}

@@ -35,21 +35,24 @@ pub struct FileLease {
 enum Held {
     /// In this order, so that the file is unlocked before the next task has its turn.
     Exclusive { hold: Hold, _turn: Turn },
-    /// With no turn, so that a writer of this locker goes on to wait where all processes see it.
-    Shared(Arc<SharedGrant>),
+    Shared {
+        shared: Arc<SharedGrant>,
+        _turn: Turn,
+    },
 }
 
 impl Held {
     fn in_place(&self) -> failure::Result<bool> {
         match self {
             Self::Exclusive { hold, .. } => hold.in_place(),
-            Self::Shared(shared) => shared.grant.hold.in_place(),
+            Self::Shared { shared, .. } => shared.grant.hold.in_place(),
         }
     }
 }
 
 impl FileLease {
     pub(crate) fn exclusive(grant: Grant, turn: Turn, waited: Duration) -> Self {
+        turn.granted(grant.fence);
         let hold = grant.hold;
         Self {
             held: Mutex::new(Some(Held::Exclusive { hold, _turn: turn })),
@@ -57,10 +60,16 @@ impl FileLease {
         }
     }
 
-    pub(crate) fn shared(shared: Arc<SharedGrant>, waited: Duration) -> Self {
+    pub(crate) fn shared(shared: Arc<SharedGrant>, turn: Turn, waited: Duration) -> Self {
         let (name, fence) = (Arc::clone(&shared.grant.name), shared.grant.fence);
+        turn.granted(fence);
+        // So that a writer of this locker goes on to wait where all processes see it.
+        turn.step_aside();
         Self {
-            held: Mutex::new(Some(Held::Shared(shared))),
+            held: Mutex::new(Some(Held::Shared {
+                shared,
+                _turn: turn,
+            })),
             tenure: Tenure::begin(EVENTS, name, fence, waited),
         }
     }

@@ -1,21 +1,22 @@
 use std::{
     fmt,
+    io::ErrorKind,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use async_trait::async_trait;
 use lock_core::{
-    Lease, LockError, Locker, Mark, MarkStore, Result, SharedLocker,
+    Holder, Inspect, Lease, LockError, Locker, Mark, MarkStore, NameInUse, Result, SharedLocker,
     backend::{Stopwatch, check_name},
 };
 use lock_local::NameQueue;
 
 use crate::{
     EVENTS, FileLease, FileLockerBuilder, acquire, failed,
-    failure::retry_if_removed,
+    failure::{Failure, retry_if_removed},
     marks::{self, Access},
-    os::Mode,
+    os::{self, Mode},
     readers::Readers,
     store::{Store, blocking},
 };
@@ -94,12 +95,12 @@ impl FileLocker {
     pub async fn acquire_shared(&self, name: &str) -> Result<FileLease> {
         let wait = Stopwatch::start();
         let mut waiting = EVENTS.waiting_once(name);
-        let _turn = self
+        let turn = self
             .queue
             .enter_as(name, Mode::Shared, &mut waiting)
             .await?;
         match self.readers.wait_for(&self.store, name, waiting).await {
-            Ok(shared) => Ok(FileLease::shared(shared, wait.elapsed())),
+            Ok(shared) => Ok(FileLease::shared(shared, turn, wait.elapsed())),
             Err(failure) => Err(failed("acquire_shared", name, failure)),
         }
     }
@@ -112,11 +113,11 @@ impl FileLocker {
     /// As [`acquire`](Self::acquire).
     pub async fn try_acquire_shared(&self, name: &str) -> Result<Option<FileLease>> {
         let wait = Stopwatch::start();
-        let Some(_turn) = self.queue.try_enter_as(name, Mode::Shared)? else {
+        let Some(turn) = self.queue.try_enter_as(name, Mode::Shared)? else {
             return self.busy(name).await;
         };
         match self.readers.try_for(&self.store, name).await {
-            Ok(shared) => Ok(shared.map(|shared| FileLease::shared(shared, wait.elapsed()))),
+            Ok(shared) => Ok(shared.map(|shared| FileLease::shared(shared, turn, wait.elapsed()))),
             Err(failure) => Err(failed("try_acquire_shared", name, failure)),
         }
     }
@@ -184,6 +185,42 @@ impl SharedLocker for FileLocker {
     async fn try_acquire_shared(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
         let lease = self.try_acquire_shared(name).await?;
         Ok(lease.map(|lease| Box::new(lease) as _))
+    }
+}
+
+/// There is one holder for each process. Only Linux shows other lockers' leases, and a container
+/// shows only its own processes'. Where a name has a lock file whose holder could be hidden, and none
+/// is seen, `holders` gives [`LockError::Unsupported`].
+#[async_trait]
+impl Inspect for FileLocker {
+    async fn holders(&self, name: &str) -> Result<Vec<Holder>> {
+        let path = self.lock_path(name)?;
+        let look = move || os::holders(&path).map_err(|error| Failure::new(&path, error));
+        let found = blocking(self.store.path(), look).await;
+        let pid = Some(std::process::id());
+        let own = || (self.snapshot().into_iter()).find(|it| it.name == name && it.fence.is_some());
+        match found {
+            Ok(mut holders) => {
+                if let Some(holder) = holders.iter_mut().find(|holder| holder.pid == pid) {
+                    holder.fence = own().and_then(|own| own.fence);
+                }
+                Ok(holders)
+            }
+            Err(failure) if failure.kind() == ErrorKind::Unsupported => {
+                let own = own().ok_or_else(|| LockError::Unsupported {
+                    operation: "holders",
+                    source: failure.into(),
+                })?;
+                let mut holder = Holder::default();
+                (holder.mode, holder.fence, holder.pid) = (own.mode, own.fence, pid);
+                Ok(vec![holder])
+            }
+            Err(failure) => Err(LockError::backend_failed("holders", name, failure)),
+        }
+    }
+
+    fn snapshot(&self) -> Vec<NameInUse> {
+        self.queue.snapshot()
     }
 }
 

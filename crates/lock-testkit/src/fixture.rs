@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use lock_core::{Locker, MarkStore, SharedLocker};
+use lock_core::{Inspect, Locker, MarkStore, SharedLocker};
 
 /// How the suite reaches a backend. Each case creates its own fixture, on its own runtime.
 ///
@@ -58,6 +58,21 @@ pub trait Shares: Fixture {
 pub trait KeepsMarks: Fixture {
     /// As [`locker`](Fixture::locker).
     fn mark_store(&self) -> impl Future<Output = impl MarkStore + 'static>;
+}
+
+/// For the group `inspect`: the backend says who has its locks.
+pub trait Inspects: Fixture {
+    /// What [`inspector`](Self::inspector) builds. For `shared_inspect` it has shared leases too.
+    type Inspector: Inspect + 'static;
+
+    /// As [`locker`](Fixture::locker).
+    fn inspector(&self) -> impl Future<Output = Self::Inspector>;
+
+    /// Whether every holder can be seen from here. If not, `holders` may give `Unsupported` for a
+    /// name that its locker does not hold, but never a wrong answer.
+    fn sees_everyone(&self) -> bool {
+        true
+    }
 }
 
 /// For the group `leftovers`: what the backend keeps for each name can be counted.

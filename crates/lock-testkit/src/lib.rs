@@ -44,7 +44,8 @@
 //! | `leftovers` | [`Counts`] | count what the backend keeps |
 //! | `shared` | [`Shares`] | build a locker with shared leases |
 //! | `marks` | [`KeepsMarks`] | build a locker that stores the marks of `once_per` |
-//! | `shared_expiry`, `shared_loss`, `marks_loss` | those of both groups | do both |
+//! | `inspect` | [`Inspects`] | build a locker that says who has its locks |
+//! | `shared_expiry`, `shared_loss`, `shared_inspect`, `marks_loss` | those of both groups | do both |
 
 #![forbid(unsafe_code)]
 
@@ -52,7 +53,7 @@ mod fixture;
 mod kit;
 mod suite;
 
-pub use fixture::{Counts, Expires, Fails, Fixture, KeepsMarks, Loses, Shares};
+pub use fixture::{Counts, Expires, Fails, Fixture, Inspects, KeepsMarks, Loses, Shares};
 #[doc(hidden)]
 pub use kit::{Kit, LONG_TTL, run};
 
@@ -64,6 +65,7 @@ pub mod cases {
     pub mod failure;
     pub mod grants;
     pub mod helpers;
+    pub mod inspect;
     pub mod leadership;
     pub mod leases;
     pub mod leftovers;

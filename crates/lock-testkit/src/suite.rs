@@ -174,6 +174,22 @@ macro_rules! suite {
             a_lost_run_leaves_the_period_open
         );
     };
+    (@inspect $attrs:tt $fixture:ty) => {
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, inspect:
+            a_name_has_a_holder_only_while_it_is_held
+            a_waiter_is_no_holder
+            looking_never_makes_a_free_name_busy
+            holders_keeps_the_name_rule
+            holders_can_be_dropped_at_every_poll
+            a_snapshot_follows_leases_and_waiters
+            a_name_that_is_only_waited_for_has_no_fence
+        );
+    };
+    (@shared_inspect $attrs:tt $fixture:ty) => {
+        $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, inspect:
+            readers_are_seen_until_the_last_has_gone
+        );
+    };
     (@leftovers $attrs:tt $fixture:ty) => {
         $crate::suite!(@cases $attrs $fixture, $crate::LONG_TTL, leftovers:
             entries_follow_the_names_in_use

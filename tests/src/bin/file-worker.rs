@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use lock_core::{Lease, LockError, Mark, MarkStore, OncePer, Result};
+use lock_core::{Inspect, Lease, LockError, Mark, MarkStore, OncePer, Result};
 use lock_file::{FileLease, FileLocker};
 use tokio::{runtime::Builder, task::JoinHandle, time::timeout};
 
@@ -86,6 +86,11 @@ impl Worker {
             ["try-read", name] => {
                 let lease = locks.try_acquire_shared(name).await?;
                 return Ok(lease.map_or("busy".to_owned(), |lease| self.keep(lease)));
+            }
+            ["holders", name] => {
+                let holders = locks.holders(name).await?;
+                let shown: Vec<_> = holders.iter().map(ToString::to_string).collect();
+                return Ok(format!("[{}]", shown.join("; ")));
             }
             ["once", name, ref seconds @ ..] => {
                 let period = seconds

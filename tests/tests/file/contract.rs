@@ -2,9 +2,9 @@ use std::{fs, path::PathBuf, time::Duration};
 
 use lock_core::{Locker, MarkStore, SharedLocker};
 use lock_file::FileLocker;
-use lock_testkit::{Counts, Fails, Fixture, KeepsMarks, Shares, suite};
+use lock_testkit::{Counts, Fails, Fixture, Inspects, KeepsMarks, Shares, suite};
 
-use crate::support::{Sandbox, entries};
+use crate::support::{Sandbox, entries, sees_every_lock};
 
 struct Files {
     paths: FileLocker,
@@ -60,6 +60,18 @@ impl KeepsMarks for Files {
     }
 }
 
+impl Inspects for Files {
+    type Inspector = FileLocker;
+
+    async fn inspector(&self) -> FileLocker {
+        self.sandbox.locker().await
+    }
+
+    fn sees_everyone(&self) -> bool {
+        sees_every_lock()
+    }
+}
+
 impl Counts for Files {
     const IDLE_ENTRIES: usize = 2 * 64;
 
@@ -69,7 +81,10 @@ impl Counts for Files {
 }
 
 #[cfg(unix)]
-suite! { mod files for Files: loss, failure, leftovers, shared, shared_loss, marks, marks_loss }
+suite! {
+    mod files for Files:
+    loss, failure, leftovers, shared, shared_loss, marks, marks_loss, inspect, shared_inspect
+}
 // Windows lets nobody take a lock file from its holder.
 #[cfg(windows)]
-suite! { mod files for Files: failure, leftovers, shared, marks }
+suite! { mod files for Files: failure, leftovers, shared, marks, inspect, shared_inspect }

@@ -7,6 +7,7 @@ use std::{
 
 use lock_core::{Lease, Result};
 use lock_file::FileLocker;
+pub(crate) use lock_tests::sees_every_lock;
 use lock_tests::{PATIENCE, child::Child};
 use tempfile::TempDir;
 use tokio::{

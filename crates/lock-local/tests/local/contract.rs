@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lock_core::{Locker, MarkStore, SharedLocker};
 use lock_local::LocalLocker;
-use lock_testkit::{Expires, Fixture, KeepsMarks, Shares, suite};
+use lock_testkit::{Expires, Fixture, Inspects, KeepsMarks, Shares, suite};
 
 struct Local<const EXPIRES: bool, const PAUSED: bool>(LocalLocker);
 
@@ -37,8 +37,16 @@ impl<const EXPIRES: bool, const PAUSED: bool> KeepsMarks for Local<EXPIRES, PAUS
     }
 }
 
+impl<const EXPIRES: bool, const PAUSED: bool> Inspects for Local<EXPIRES, PAUSED> {
+    type Inspector = LocalLocker;
+
+    async fn inspector(&self) -> LocalLocker {
+        self.0.clone()
+    }
+}
+
 impl Expires for Local<true, true> {}
 
-suite! { mod expiring for Local<true, true>: expiry, shared, shared_expiry, marks }
+suite! { mod expiring for Local<true, true>: expiry, shared, shared_expiry, marks, inspect, shared_inspect }
 suite! { mod without_expiry for Local<false, true>: shared, marks }
-suite! { mod on_two_threads for Local<true, false>: shared, marks }
+suite! { mod on_two_threads for Local<true, false>: shared, marks, inspect, shared_inspect }

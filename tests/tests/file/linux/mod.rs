@@ -4,6 +4,7 @@ mod bad_input;
 mod cancellation;
 mod descriptors;
 mod fences;
+mod holders;
 mod marks;
 mod mounts;
 mod released;

@@ -9,10 +9,14 @@ use std::{
     process::Command,
 };
 
+use lock_core::Mode;
 use lock_file::FileLocker;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
-use super::support::*;
+use super::{
+    holders::{seen, worker},
+    support::*,
+};
 
 struct Mount(PathBuf);
 
@@ -127,6 +131,25 @@ async fn a_file_system_that_may_be_remote_is_refused_as_root() {
     std::thread::spawn(|| serve_an_empty_directory(device));
     let outcome = FileLocker::open(&sandbox.dir).await;
     assert_error(&shown(outcome), MISCONFIGURED, &sandbox.dir, "network");
+}
+
+/// With layers on two file systems, `stat` gives a file a device that `/proc/locks` does not.
+#[tokio::test]
+#[ignore = "needs root"]
+async fn a_holder_on_overlayfs_is_seen_as_root() {
+    let mut sandbox = Sandbox::new();
+    let [lower, top, both] = ["lower", "top", "both"].map(|name| sandbox.root.join(name));
+    let _layers = [&lower, &top].map(|at| Mount::new("tmpfs", at, "mode=755"));
+    let (upper, work) = (top.join("upper"), top.join("work"));
+    fs::create_dir(&upper).and(fs::create_dir(&work)).unwrap();
+    let [lower, upper, work] = [&lower, &upper, &work].map(|path| path.display());
+    let options = format!("lowerdir={lower},upperdir={upper},workdir={work},xino=off");
+    let _mounted = Mount::new("overlay", &both, &options);
+    sandbox.dir = both.join("locks");
+
+    let (locks, mut holder) = (sandbox.locker().await, sandbox.worker().await);
+    fence(&mut holder, "acquire job").await;
+    assert_eq!(seen(&locks).await, [worker(Mode::Exclusive, &holder)]);
 }
 
 /// Just enough FUSE for a directory to be opened, as one of sshfs can be. Ends at the unmount.

@@ -7,10 +7,13 @@ use std::{
     sync::LazyLock,
 };
 
-use lock_core::Lease;
+use lock_core::{Lease, Mode};
 use lock_tests::{Kind, child::Child};
 
-use super::support::*;
+use super::{
+    holders::{seen, worker},
+    support::*,
+};
 use crate::{
     order::{assert_served_in_order, queue_up},
     processes::count_together,
@@ -81,6 +84,14 @@ async fn neither_kind_starves_the_other() {
         tell(hog, "abort").await;
         workers.reverse();
     }
+}
+
+#[tokio::test]
+async fn a_released_holder_is_seen() {
+    let sandbox = Sandbox::new();
+    let (mut old, locks) = (released_worker(&sandbox).await, sandbox.locker().await);
+    fence(&mut old, "acquire job").await;
+    assert_eq!(seen(&locks).await, [worker(Mode::Exclusive, &old)]);
 }
 
 #[tokio::test]
