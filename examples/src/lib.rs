@@ -35,3 +35,7 @@ mod patterns {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/file.md")]
 mod file {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/operations.md")]
+mod operations {}

@@ -1,5 +1,5 @@
 use async_trait::async_trait;
-use lock_core::{Lease, Mode, Result, backend::Events};
+use lock_core::{Holder, Lease, Mode, NameInUse, Result, backend::Events};
 
 /// The leases of one locker, on any database.
 #[async_trait]
@@ -9,6 +9,10 @@ pub(crate) trait Leasing: Send + Sync {
     async fn acquire(&self, name: &str, mode: Mode) -> Result<Box<dyn Lease>>;
 
     async fn try_acquire(&self, name: &str, mode: Mode) -> Result<Option<Box<dyn Lease>>>;
+
+    async fn holders(&self, name: &str) -> Result<Vec<Holder>>;
+
+    fn snapshot(&self) -> Vec<NameInUse>;
 
     async fn ping(&self) -> Result<()>;
 

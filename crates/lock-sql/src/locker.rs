@@ -1,7 +1,10 @@
 use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
-use lock_core::{Fence, Lease, Leases, LockError, Locker, Mark, MarkStore, Mode, Result};
+use lock_core::{
+    Fence, Holder, Inspect, Lease, Leases, LockError, Locker, Mark, MarkStore, Mode, NameInUse,
+    Result,
+};
 use sqlx::Database;
 
 use crate::{
@@ -199,6 +202,22 @@ impl<DB: Database> Locker for SqlLocker<DB> {
 
     async fn try_acquire(&self, name: &str) -> Result<Option<Box<dyn Lease>>> {
         self.try_lease(name, Mode::Exclusive).await
+    }
+}
+
+/// `holders` takes no connection from the pool, and gives a server 5 s to answer. There is one holder
+/// for each connection, or on SQLite as for the lock files.
+///
+/// On a server, a `snapshot` has leases and their waiters, but not the names of scopes, which the
+/// server alone keeps. On SQLite it has those too.
+#[async_trait]
+impl<DB: Database> Inspect for SqlLocker<DB> {
+    async fn holders(&self, name: &str) -> Result<Vec<Holder>> {
+        self.leasing().holders(name).await
+    }
+
+    fn snapshot(&self) -> Vec<NameInUse> {
+        self.leasing.snapshot()
     }
 }
 

@@ -72,5 +72,17 @@ mod contract {
         }
     }
 
-    lock_testkit::suite! { mod file for Database }
+    impl lock_testkit::Inspects for Database {
+        type Inspector = SqliteLocker;
+
+        async fn inspector(&self) -> SqliteLocker {
+            self.0.sqlite_locker().await
+        }
+
+        fn sees_everyone(&self) -> bool {
+            false
+        }
+    }
+
+    lock_testkit::suite! { mod file for Database: inspect, shared_inspect }
 }

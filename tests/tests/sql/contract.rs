@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lock_core::{Locker, MarkStore, SharedLocker};
 use lock_sql::SqliteLocker;
-use lock_testkit::{Counts, Fails, Fixture, KeepsMarks, Loses, Shares, suite};
+use lock_testkit::{Counts, Fails, Fixture, Inspects, KeepsMarks, Loses, Shares, suite};
 use lock_tests::Kind;
 use sqlx::{MySql, Postgres, Sqlite, SqlitePool};
 
@@ -52,6 +52,14 @@ impl<const KIND: usize> Shares for OnServer<Postgres, KIND> {
 
 impl<DB: Db, const KIND: usize> KeepsMarks for OnServer<DB, KIND> {
     async fn mark_store(&self) -> impl MarkStore + 'static {
+        self.connect().await
+    }
+}
+
+impl<DB: Db, const KIND: usize> Inspects for OnServer<DB, KIND> {
+    type Inspector = lock_sql::SqlLocker<DB>;
+
+    async fn inspector(&self) -> Self::Inspector {
         self.connect().await
     }
 }
@@ -123,6 +131,18 @@ impl KeepsMarks for InFile {
     }
 }
 
+impl Inspects for InFile {
+    type Inspector = SqliteLocker;
+
+    async fn inspector(&self) -> SqliteLocker {
+        self.0.locker().await
+    }
+
+    fn sees_everyone(&self) -> bool {
+        lock_tests::sees_every_lock()
+    }
+}
+
 struct InMemory(SqlitePool);
 
 impl Fixture for InMemory {
@@ -149,15 +169,23 @@ impl KeepsMarks for InMemory {
     }
 }
 
+impl Inspects for InMemory {
+    type Inspector = SqliteLocker;
+
+    async fn inspector(&self) -> SqliteLocker {
+        SqliteLocker::connect(self.0.clone()).await.unwrap()
+    }
+}
+
 suite! {
     #[ignore = "needs PostgreSQL"] mod postgres for OnServer<Postgres, 0>:
-    loss, failure, leftovers, shared, shared_loss, marks, marks_loss
+    loss, failure, leftovers, shared, shared_loss, marks, marks_loss, inspect, shared_inspect
 }
 suite! {
     #[ignore = "needs PgBouncer"] mod pgbouncer for OnServer<Postgres, POOLED>:
-    loss, failure, shared, shared_loss, marks, marks_loss
+    loss, failure, shared, shared_loss, marks, marks_loss, inspect, shared_inspect
 }
-suite! { #[ignore = "needs MariaDB"] mod mariadb for OnServer<MySql, 1>: loss, failure, marks, marks_loss }
-suite! { #[ignore = "needs MySQL"] mod mysql for OnServer<MySql, 2>: loss, failure, marks, marks_loss }
-suite! { mod sqlite_file for InFile: loss, shared, shared_loss, marks, marks_loss }
-suite! { mod sqlite_memory for InMemory: shared, marks }
+suite! { #[ignore = "needs MariaDB"] mod mariadb for OnServer<MySql, 1>: loss, failure, marks, marks_loss, inspect }
+suite! { #[ignore = "needs MySQL"] mod mysql for OnServer<MySql, 2>: loss, failure, marks, marks_loss, inspect }
+suite! { mod sqlite_file for InFile: loss, shared, shared_loss, marks, marks_loss, inspect, shared_inspect }
+suite! { mod sqlite_memory for InMemory: shared, marks, inspect, shared_inspect }

@@ -13,7 +13,6 @@ on!(servers:
     waits_that_time_out_own_nothing,
     a_lease_outlasts_the_servers_idle_timeout,
     a_tight_loop_lets_another_locker_in,
-    the_documented_query_shows_a_held_lock,
     keys_are_pinned,
 );
 on!(pgbouncer: exactly_one_of_many_tries_wins, a_tight_loop_lets_another_locker_in, keys_are_pinned);
@@ -130,17 +129,6 @@ async fn a_tight_loop_lets_another_locker_in<DB: Db>(env: Env<DB>) {
         }
     };
     tokio::select! { () = hog() => {}, () = hog() => {}, () = turns => {} }
-}
-
-async fn the_documented_query_shows_a_held_lock<DB: Db>(env: Env<DB>) {
-    let marker = env.spell("-- PostgreSQL: who holds", "-- MySQL, MariaDB: who holds");
-    let query = documented(include_str!("../../../docs/sql.md"), marker);
-    let query = query.replace("my-namespace", env.namespace());
-    let ask = async || env.client(query.as_bytes()).await.trim().parse().ok();
-    let lease = env.locker().await.acquire("daily-report").await.unwrap();
-    assert_eq!(ask().await, Some(env.holder("daily-report").await.unwrap()));
-    lease.release().await.unwrap();
-    assert_eq!(ask().await, None);
 }
 
 /// Processes of every release must agree on these.

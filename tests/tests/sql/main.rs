@@ -53,6 +53,7 @@ mod env;
 mod fences;
 mod fencing;
 mod get_lock;
+mod holders;
 mod leases;
 mod losses;
 mod maintenance;

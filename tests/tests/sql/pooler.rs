@@ -166,7 +166,8 @@ async fn assert_clean(env: &Env<Postgres>, after: &str) {
     // PgBouncer makes these settings itself.
     let leftovers = "BEGIN; SELECT count(*) FROM pg_prepared_statements;
         SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid();
-        SELECT count(*) FROM pg_settings WHERE source = 'session' AND name NOT IN
+        SELECT count(*) FROM pg_settings WHERE name = 'application_name' AND setting LIKE '%]@%'
+            OR source = 'session' AND name NOT IN
             ('application_name', 'client_encoding', 'DateStyle', 'TimeZone', 'standard_conforming_strings')";
     let mut borrowed = Vec::new();
     for _ in 0..BACKENDS {

@@ -109,9 +109,22 @@ impl Claim {
         } else {
             state.tenure = Some(Arc::clone(tenure));
             state.slot = slot.or(state.slot.take());
-            // A writer that comes after a reader waits on the server, where everybody sees it.
-            let _turn = state.turn.take_if(|turn| turn.is_shared());
-            drop(state);
+            if let Some(turn) = &state.turn {
+                turn.granted(tenure.fence());
+                // A writer that comes after a reader waits on the server, where everybody sees it.
+                if turn.is_shared() {
+                    turn.step_aside();
+                }
+            }
+        }
+    }
+
+    /// The connection and the fence of its lease, until a release begins.
+    pub(super) fn lease(&self) -> Option<(LinkId, Fence)> {
+        let state = lock(&self.state);
+        match (&state.progress, &state.tenure, &state.turn) {
+            (Progress::Won(grant), Some(tenure), Some(_)) => Some((grant.link, tenure.fence())),
+            _ => None,
         }
     }
 

@@ -24,6 +24,11 @@ pub(crate) trait Server: Send + Sync + 'static {
     /// Whether the server gives any answer to a new connection, even a refusal.
     async fn answers(&self) -> bool;
 
+    /// Queries for the holders of `key`, the second for a role that is refused the first. Each row
+    /// has whether it is a reader, and then as much as is known of its connection, user, host,
+    /// program and process id.
+    fn holders(&self, key: Key) -> [String; 2];
+
     /// Statements that end the wait marked with `token`, if it has begun.
     fn interrupt(&self, token: Token) -> String;
 

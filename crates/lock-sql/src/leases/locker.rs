@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use lock_core::{
-    Fence, Lease, LockError, Mode, Result,
+    Fence, Holder, Lease, LockError, Mode, NameInUse, Result,
     backend::{Events, Stopwatch, Tenure, check_name},
 };
 use lock_local::{NameQueue, Turn};
@@ -14,6 +14,7 @@ use super::{
     claim::{Claim, Grant, Progress},
     driver::Driver,
     fault::Fault,
+    holders,
     lease::{ClaimGuard, ServerLease},
 };
 use crate::{error, leasing::Leasing, room::Slot};
@@ -161,6 +162,16 @@ impl Leasing for ServerLocker {
             }
         }
         Err(lapsed(name))
+    }
+
+    async fn holders(&self, name: &str) -> Result<Vec<Holder>> {
+        check_name(name)?;
+        let holders = holders::find(&self.driver, name).await;
+        holders.map_err(|fault| fault.into_error("holders", name))
+    }
+
+    fn snapshot(&self) -> Vec<NameInUse> {
+        self.queue.snapshot()
     }
 
     async fn ping(&self) -> Result<()> {

@@ -12,6 +12,7 @@ pub(crate) mod connect;
 pub(crate) mod dialect;
 pub(crate) mod driver;
 pub(crate) mod fault;
+mod holders;
 mod lease;
 pub(crate) mod locker;
 pub(crate) mod rules;

@@ -15,7 +15,7 @@ use super::{
     leases::Own,
     scopes::MyScopes,
     setup::{self, Defaults},
-    sql::query,
+    sql::{query, spell},
 };
 use crate::{
     leases::{
@@ -108,6 +108,19 @@ impl Server for My {
 
     async fn answers(&self) -> bool {
         connect::answers(&self.pool).await
+    }
+
+    /// Without the `PROCESS` privilege, the list has only this user's own connections.
+    fn holders(&self, key: Key) -> [String; 2] {
+        let held = format!("(SELECT IS_USED_LOCK({}) AS id LIMIT 1) held", spell(key));
+        let detailed = format!(
+            "SELECT 0, held.id, user, host FROM {held}
+             LEFT JOIN information_schema.processlist USING (id) WHERE held.id IS NOT NULL"
+        );
+        [
+            detailed,
+            format!("SELECT 0, id FROM {held} WHERE id IS NOT NULL"),
+        ]
     }
 
     /// A wait or a scope holds a named lock, whose name is its token.

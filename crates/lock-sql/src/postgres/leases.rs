@@ -33,6 +33,7 @@ use crate::{
 /// What all of a locker's connections and scopes share.
 pub(super) struct Shared {
     pub(super) database: String,
+    pub(super) application_name: String,
     pub(super) objects: Objects,
     pub(super) defaults: Defaults,
     pub(super) timeout: Duration,
@@ -66,7 +67,8 @@ impl Shared {
         let mut settings = format!(
             "SET {extent} statement_timeout = 0; SET {extent} lock_timeout = {lock_wait};
              SET {extent} synchronous_commit = off; SET {extent} client_min_messages = error;
-             SET {extent} jit = off; {}",
+             SET {extent} jit = off; SET {extent} application_name = {}; {}",
+            sql::literal(&self.application_name),
             sql::no_transaction_timeout(conn, extent)
         );
         if self.defaults.can_check_client {

@@ -1,6 +1,7 @@
 //! PostgreSQL: advisory locks.
 
 mod fences;
+mod holders;
 mod leases;
 mod objects;
 mod pooled;

@@ -13,6 +13,7 @@ use sqlx::{PgConnection, PgPool, Postgres, postgres::PgAdvisoryLock};
 
 use super::{
     fences::Counter,
+    holders,
     leases::{Direct, Shared},
     pooled::Pooled,
     scopes::PgScopes,
@@ -64,6 +65,7 @@ impl Inspected<Postgres> for Pg {
             };
             let shared = Arc::new(Shared {
                 database,
+                application_name: holders::application_name(&pool),
                 objects,
                 defaults: Defaults::read(&mut conn).await?,
                 timeout: options.session_timeout,
@@ -159,6 +161,10 @@ impl Server for Pg {
 
     async fn answers(&self) -> bool {
         connect::answers(&self.pool).await
+    }
+
+    fn holders(&self, key: Key) -> [String; 2] {
+        holders::queries(key)
     }
 
     // Both are asked as the role that logged in, which may see and signal its own backends.

@@ -8,14 +8,17 @@ use std::{
 use async_trait::async_trait;
 use futures_util::FutureExt;
 use lock_core::{
-    Cause, Deadliner, Fence, Lease, LockError, Loss, Mode, Result, SharedLocker,
+    Cause, Deadliner, Fence, Holder, Lease, LockError, Loss, Mode, NameInUse, Result,
     backend::{Events, check_name},
 };
-use lock_local::NameQueue;
+use lock_local::{NameQueue, Turn};
 use sqlx::{Executor, SqlitePool};
 use tokio::{sync::SetOnce, time::Instant};
 
-use super::{deadlocks::Wait, location::Location};
+use super::{
+    deadlocks::Wait,
+    location::{Backing, Location},
+};
 use crate::{
     error::{self, failed},
     leasing::Leasing,
@@ -30,7 +33,7 @@ struct Shared {
     pool: SqlitePool,
     /// A locker that connects later must find the in-process locks that are held.
     location: Arc<Location>,
-    locker: Box<dyn SharedLocker>,
+    locker: Box<dyn Backing>,
     /// Keeps the callers for one name in order, until each has its grant.
     queue: NameQueue,
     room: Arc<Room>,
@@ -41,9 +44,27 @@ struct Shared {
 
 struct Held {
     /// Taken by whichever comes first of a release and a close.
-    slot: Mutex<Option<Slot>>,
+    entry: Mutex<Option<Entry>>,
     was_closed: SetOnce<()>,
     lease: Box<dyn Lease>,
+}
+
+/// A granted lock's share of `max_held`, and its line in the snapshot.
+pub(super) struct Entry {
+    _slot: Slot,
+    _turn: Turn,
+}
+
+fn granted(lease: Box<dyn Lease>, slot: Slot, turn: Turn) -> (Box<dyn Lease>, Entry) {
+    turn.granted(lease.fence());
+    turn.step_aside();
+    (
+        lease,
+        Entry {
+            _slot: slot,
+            _turn: turn,
+        },
+    )
 }
 
 struct SqliteLease {
@@ -55,7 +76,7 @@ impl SqliteLeases {
     pub(super) fn new(
         pool: SqlitePool,
         location: Arc<Location>,
-        locker: Box<dyn SharedLocker>,
+        locker: Box<dyn Backing>,
         room: Arc<Room>,
     ) -> Self {
         Self(Arc::new(Shared {
@@ -79,7 +100,7 @@ impl SqliteLeases {
             .filter_map(Weak::upgrade)
             .collect();
         live.iter()
-            .any(|held| held.lease.name() == name && lock(&held.slot).is_some())
+            .any(|held| held.lease.name() == name && lock(&held.entry).is_some())
     }
 
     pub(super) fn check_open(&self, operation: &'static str, name: Option<&str>) -> Result<()> {
@@ -93,7 +114,7 @@ impl SqliteLeases {
         name: &str,
         mode: Mode,
         mut queued: impl FnMut(),
-    ) -> Result<(Box<dyn Lease>, Slot)> {
+    ) -> Result<(Box<dyn Lease>, Entry)> {
         let Shared {
             queue,
             room,
@@ -108,12 +129,12 @@ impl SqliteLeases {
                 waiting();
                 queued();
             };
-            let _turn = queue.enter_as(name, mode, behind).await?;
+            let turn = queue.enter_as(name, mode, behind).await?;
             // The inner locker counts its own waiters.
             drop(waiting);
             let slot = room.take(name, began).await?;
             if let Some(lease) = self.try_inner(name, mode).await? {
-                return Ok((lease, slot));
+                return Ok(granted(lease, slot, turn));
             }
             // A waiter takes no room. Once granted, it keeps the lock until there is some.
             drop(slot);
@@ -122,7 +143,7 @@ impl SqliteLeases {
                 Mode::Exclusive => locker.acquire(name).await?,
                 Mode::Shared => locker.acquire_shared(name).await?,
             };
-            Ok((lease, room.take(name, began).await?))
+            Ok(granted(lease, room.take(name, began).await?, turn))
         };
         tokio::select! {
             biased;
@@ -136,14 +157,15 @@ impl SqliteLeases {
         &self,
         name: &str,
         mode: Mode,
-    ) -> Result<Option<(Box<dyn Lease>, Slot)>> {
+    ) -> Result<Option<(Box<dyn Lease>, Entry)>> {
         check_name(name)?;
         self.check_open("acquire", Some(name))?;
         let slot = self.0.room.try_take(name)?;
-        let Some(_turn) = self.0.queue.try_enter_as(name, mode)? else {
+        let Some(turn) = self.0.queue.try_enter_as(name, mode)? else {
             return Ok(None);
         };
-        Ok(self.try_inner(name, mode).await?.map(|lease| (lease, slot)))
+        let lease = self.try_inner(name, mode).await?;
+        Ok(lease.map(|lease| granted(lease, slot, turn)))
     }
 
     async fn try_inner(&self, name: &str, mode: Mode) -> Result<Option<Box<dyn Lease>>> {
@@ -153,9 +175,9 @@ impl SqliteLeases {
         }
     }
 
-    fn register(&self, (lease, slot): (Box<dyn Lease>, Slot)) -> Result<Box<dyn Lease>> {
+    fn register(&self, (lease, entry): (Box<dyn Lease>, Entry)) -> Result<Box<dyn Lease>> {
         let held = Arc::new(Held {
-            slot: Mutex::new(Some(slot)),
+            entry: Mutex::new(Some(entry)),
             was_closed: SetOnce::new(),
             lease,
         });
@@ -173,10 +195,10 @@ impl SqliteLeases {
         let _ = self.0.closed.set(cause);
         let live = std::mem::take(&mut *lock(&self.0.live));
         for held in live.values().filter_map(Weak::upgrade) {
-            let slot = lock(&held.slot)
+            let entry = lock(&held.entry)
                 .take()
                 .inspect(|_| _ = held.was_closed.set(()));
-            if slot.is_some() {
+            if entry.is_some() {
                 // File and local leases are released at the first poll.
                 let _ = held.lease.release().now_or_never();
             }
@@ -204,6 +226,16 @@ impl Leasing for SqliteLeases {
     async fn try_acquire(&self, name: &str, mode: Mode) -> Result<Option<Box<dyn Lease>>> {
         let granted = self.try_once(name, mode).await?;
         granted.map(|granted| self.register(granted)).transpose()
+    }
+
+    async fn holders(&self, name: &str) -> Result<Vec<Holder>> {
+        check_name(name)?;
+        self.check_open("holders", Some(name))?;
+        self.0.locker.holders(name).await
+    }
+
+    fn snapshot(&self) -> Vec<NameInUse> {
+        self.0.queue.snapshot()
     }
 
     async fn ping(&self) -> Result<()> {
@@ -260,7 +292,7 @@ impl Lease for SqliteLease {
 
     async fn release(&self) -> Result<()> {
         // First, so that the waiter that this lets in finds room.
-        *lock(&self.held.slot) = None;
+        *lock(&self.held.entry) = None;
         self.unless_closed("release", self.held.lease.release().await)
     }
 

@@ -7,12 +7,17 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
-use lock_core::{LockError, Result, SharedLocker};
+use lock_core::{Inspect, LockError, Result, SharedLocker};
 use lock_file::FileLocker;
 use lock_local::LocalLocker;
 
 use super::deadlocks::Waits;
 use crate::sync::lock;
+
+/// The file or local locker that has a database's locks.
+pub(super) trait Backing: SharedLocker + Inspect {}
+
+impl<L: SharedLocker + Inspect> Backing for L {}
 
 pub(super) struct Location {
     /// Unused where there are lock files.
@@ -32,14 +37,14 @@ static LOCATIONS: Mutex<BTreeMap<Address, Weak<Location>>> = Mutex::new(BTreeMap
 
 impl Location {
     /// The location and the locks of a database that has no file.
-    pub(super) fn in_memory(id: i64) -> (Arc<Self>, Box<dyn SharedLocker>) {
+    pub(super) fn in_memory(id: i64) -> (Arc<Self>, Box<dyn Backing>) {
         Self::in_process(Address::Memory(id))
     }
 
     pub(super) async fn beside(
         file: PathBuf,
         in_process_only: bool,
-    ) -> Result<(Arc<Self>, Box<dyn SharedLocker>)> {
+    ) -> Result<(Arc<Self>, Box<dyn Backing>)> {
         let resolving = file.clone();
         let resolved = tokio::task::spawn_blocking(|| only_path(resolving)).await;
         let resolved = resolved.unwrap_or_else(|cause| Err(cause.into()));
@@ -54,7 +59,7 @@ impl Location {
         Ok((Self::at(Address::Files(file)), Box::new(locker)))
     }
 
-    fn in_process(address: Address) -> (Arc<Self>, Box<dyn SharedLocker>) {
+    fn in_process(address: Address) -> (Arc<Self>, Box<dyn Backing>) {
         let location = Self::at(address);
         let locker = Box::new(location.in_process.clone());
         (location, locker)

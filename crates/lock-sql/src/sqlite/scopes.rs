@@ -10,13 +10,12 @@ use tokio::time::{sleep_until, timeout};
 
 use super::{
     deadlocks::Wait,
-    leases::SqliteLeases,
+    leases::{Entry, SqliteLeases},
     setup::{BUSY, primary_code},
 };
 use crate::{
     error::{Error, failed},
     options::PATIENCE,
-    room::Slot,
     rows::Rows,
     scopes::{
         Borrowed,
@@ -31,7 +30,7 @@ const STEP_IN: Duration = Duration::from_millis(250);
 
 pub(super) struct SqliteLocks {
     leases: SqliteLeases,
-    held: BTreeMap<String, (Box<dyn Lease>, Slot, Mode)>,
+    held: BTreeMap<String, (Box<dyn Lease>, Entry, Mode)>,
 }
 
 fn query(conn: &mut SqliteConnection, sql: impl Into<String>) -> BoxFuture<'_, sqlx::Result<Rows>> {
@@ -50,7 +49,7 @@ impl SqliteLocks {
         &self,
         request: &LockRequest<'_>,
         stop: &mut BoxFuture<'_, ()>,
-    ) -> Result<Result<(Box<dyn Lease>, Slot), Outcome>> {
+    ) -> Result<Result<(Box<dyn Lease>, Entry), Outcome>> {
         let held = self.held.iter().map(|(name, held)| (name.clone(), held.2));
         let (held, wanted) = (held.collect(), (request.name.to_owned(), request.mode));
         let _waiting = self.leases.location().waits.add(Wait { held, wanted })?;
@@ -136,10 +135,10 @@ impl Locks<Sqlite> for SqliteLocks {
         };
         Ok(granted.map_or_else(
             |outcome| outcome,
-            |(lease, slot)| {
+            |(lease, entry)| {
                 let fence = lease.fence();
                 self.held
-                    .insert(request.name.to_owned(), (lease, slot, request.mode));
+                    .insert(request.name.to_owned(), (lease, entry, request.mode));
                 Outcome::Granted(fence, Record::Pending)
             },
         ))
@@ -148,8 +147,8 @@ impl Locks<Sqlite> for SqliteLocks {
     async fn unlock(&mut self, _: &mut SqliteConnection, names: &[&str]) -> Result<()> {
         let mut outcome = Ok(());
         for name in names {
-            if let Some((lease, slot, _)) = self.held.remove(*name) {
-                drop(slot);
+            if let Some((lease, entry, _)) = self.held.remove(*name) {
+                drop(entry);
                 outcome = outcome.and(lease.release().await);
             }
         }

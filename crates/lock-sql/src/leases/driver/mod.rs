@@ -154,6 +154,14 @@ impl Driver {
         lock(&self.state).rules.holds(key)
     }
 
+    /// The connection and the fence of the exclusive lease on `key`.
+    pub(super) fn lease_on(&self, key: Key) -> Option<(LinkId, Fence)> {
+        let state = lock(&self.state);
+        let claim = Arc::clone(state.claims.get(&state.rules.first_writer(key)?)?);
+        drop(state);
+        claim.lease()
+    }
+
     /// Resolves, with the reason, once it is closed.
     pub(crate) async fn until_closed(&self) -> Fault {
         self.closed().await;

@@ -25,6 +25,11 @@ impl Rules {
         claims.any(|claim| matches!(claim.state, ClaimState::Held(_)))
     }
 
+    /// The oldest exclusive claim on `key`, which is the only one that can hold it.
+    pub(crate) fn first_writer(&self, key: Key) -> Option<Id> {
+        self.claims_on(key, Mode::Exclusive).next()
+    }
+
     /// Whether a claim whose caller has not left excludes a new one on `key`.
     pub(super) fn is_taken(&self, key: Key) -> bool {
         let readers = self
