@@ -38,5 +38,6 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Whether this system shows every file lock: Linux does, outside a container.
 pub fn sees_every_lock() -> bool {
-    std::fs::read_link("/proc/self/ns/pid").is_ok_and(|namespace| namespace == *"pid:[4026531836]")
+    std::fs::read_link("/proc/self/ns/pid")
+        .is_ok_and(|namespace| namespace.as_os_str() == "pid:[4026531836]")
 }

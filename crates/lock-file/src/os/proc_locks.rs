@@ -47,7 +47,8 @@ pub(crate) fn holders(path: &Path) -> io::Result<Vec<Holder>> {
     if holders.first().is_some_and(|it| it.mode == Mode::Exclusive) {
         holders.truncate(1);
     }
-    let sees_all = fs::read_link("/proc/self/ns/pid").is_ok_and(|it| it == *FIRST_NAMESPACE);
+    let sees_all =
+        fs::read_link("/proc/self/ns/pid").is_ok_and(|it| it.as_os_str() == FIRST_NAMESPACE);
     if holders.is_empty() && !sees_all {
         let why = "no holder is visible, but this PID namespace hides the locks of others: look from the host";
         return Err(io::Error::new(ErrorKind::Unsupported, why));
