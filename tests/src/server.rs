@@ -138,6 +138,12 @@ impl Server {
         self.reply().await;
     }
 
+    /// All that it has logged.
+    pub fn log(&self) -> String {
+        let log = fs::read(format!("{}/log", directory(self.port)));
+        String::from_utf8_lossy(&log.expect("it has a log")).into_owned()
+    }
+
     async fn reply(&mut self) -> String {
         let reply = self.script.next_line().await;
         reply.expect("the server works; the end of its log is above")
@@ -150,6 +156,11 @@ impl Drop for Server {
     }
 }
 
+/// Where `tests/server` keeps the files of the server on `port`.
+fn directory(port: u16) -> String {
+    format!("/tmp/fenced-lock-server-{port}")
+}
+
 /// The processor time of the server on `port`, with that of its children, to a hundredth of a second.
 pub(crate) fn cpu_time(kind: Kind, port: u16) -> Duration {
     let read = |path: String| fs::read_to_string(path).unwrap_or_default();
@@ -158,7 +169,7 @@ pub(crate) fn cpu_time(kind: Kind, port: u16) -> Duration {
     } else {
         "pid"
     };
-    let file = read(format!("/tmp/fenced-lock-server-{port}/{file}"));
+    let file = read(format!("{}/{file}", directory(port)));
     let pid = file.lines().next().expect("tests/server runs this server");
     let children = read(format!("/proc/{pid}/task/{pid}/children"));
     let ticks = |pid| -> u64 {

@@ -60,6 +60,15 @@ fn postgres_survives_faults() {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL"]
+fn postgres_survives_failovers() {
+    // Two, so that the second is to a standby of a promoted one.
+    let (passed, report) = run(&["postgres", "grants=400", "faults=2", "failovers=2"]);
+    assert!(passed && report.contains("{Failover: 2}"), "{report}");
+    assert!(!report.contains(" 0 acknowledged"), "{report}");
+}
+
+#[test]
 #[ignore = "needs PgBouncer"]
 fn postgres_behind_pgbouncer_survives_faults() {
     passes("pgbouncer");
@@ -111,6 +120,8 @@ fn a_falling_fence_is_caught_in_every_role() {
         "Permit: a fence fell",
         "Job: a fence fell",
         "Leader: a fence fell",
+        "ItemWriter: a fence fell",
+        "ItemReader: a fence fell",
     ];
     is_caught("local", "flaw=fall", &falls);
 }

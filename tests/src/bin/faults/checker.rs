@@ -12,22 +12,38 @@ use crate::{
 pub(crate) struct Report {
     /// Holders that were still at work when a later one had begun.
     pub(crate) overlaps: usize,
-    /// By kind: how many, and the first.
-    pub(crate) violations: BTreeMap<String, (usize, String)>,
+    /// By kind.
+    pub(crate) violations: BTreeMap<String, Violations>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Violations {
+    pub(crate) count: usize,
+    /// The first to be found, and when it happened, if that is known.
+    pub(crate) first: String,
+    pub(crate) time: Option<Time>,
 }
 
 impl Report {
-    fn add(&mut self, kind: &str, evidence: impl std::fmt::Debug) {
+    fn add(&mut self, kind: &str, time: Option<Time>, evidence: impl std::fmt::Debug) {
+        let first = || Violations {
+            count: 0,
+            first: format!("{evidence:?}"),
+            time,
+        };
         self.violations
             .entry(kind.to_owned())
-            .or_insert_with(|| (0, format!("{evidence:?}")))
-            .0 += 1;
+            .or_insert_with(first)
+            .count += 1;
     }
 
     /// Says whose lock it was: a reader's, if one was involved.
     fn add_pair(&mut self, kind: &str, pair: [&Hold; 2]) {
-        let role = pair[0].role.max(pair[1].role);
-        self.add(&format!("{role:?}: {kind}"), pair);
+        let (role, time) = (
+            pair[0].role.max(pair[1].role),
+            pair[0].granted.max(pair[1].granted),
+        );
+        self.add(&format!("{role:?}: {kind}"), Some(time), pair);
     }
 }
 
@@ -35,12 +51,11 @@ pub(crate) fn check(history: &History) -> Report {
     let mut report = Report::default();
     let mut locks = BTreeMap::<_, Vec<_>>::new();
     for hold in &history.holds {
-        // Readers and writers take the same locks.
-        let lock = (hold.role.max(Role::Reader), hold.name);
+        let lock = (hold.role.lock(), hold.name);
         locks.entry(lock).or_default().push(hold);
         // With one holder a slot, this is what bounds the holders.
         if hold.role == Role::Permit && hold.name >= PERMITS {
-            report.add("there was a permit too many", hold);
+            report.add("there was a permit too many", Some(hold.granted), hold);
         }
     }
     for holds in locks.into_values() {
@@ -48,14 +63,14 @@ pub(crate) fn check(history: &History) -> Report {
     }
     check_books(history, &mut report);
     check_runs(history, &mut report);
-    for leftover in &history.leftovers {
-        report.add(leftover, "after the faults");
+    for (leftover, time) in &history.leftovers {
+        report.add(leftover, Some(*time), time);
     }
     report
 }
 
 fn check_lock(history: &History, mut holds: Vec<&Hold>, report: &mut Report) {
-    let is_shared = |hold: &Hold| hold.role == Role::Reader;
+    let is_shared = |hold: &Hold| hold.role.is_shared();
     holds.sort_by_key(|hold| hold.fence);
     for pair in holds.windows(2) {
         if pair[0].fence == pair[1].fence && !(is_shared(pair[0]) && is_shared(pair[1])) {
@@ -95,7 +110,11 @@ fn check_runs(history: &History, report: &mut Report) {
             })
         };
         if (first.job, first.period) == (again.job, again.period) && !could_be_erased() {
-            report.add("a job succeeded twice in a period", pair);
+            report.add(
+                "a job succeeded twice in a period",
+                Some(again.returned),
+                pair,
+            );
         }
     }
 }
@@ -104,23 +123,24 @@ fn check_books(history: &History, report: &mut Report) {
     let (accounts, saved) = (&history.books.accounts, &history.books.transfers);
     let total: i64 = accounts.iter().map(|account| account.balance).sum();
     if total != OPENING_BALANCE * accounts.len() as i64 {
-        report.add("the total changed", total);
+        report.add("the total changed", None, total);
     }
     let moves: i64 = accounts.iter().map(|account| account.moves).sum();
     if moves != 2 * saved.len() as i64 {
-        report.add("an update was lost", (moves, saved.len()));
+        report.add("an update was lost", None, (moves, saved.len()));
     }
-    for total in &history.audits {
-        if *total != OPENING_BALANCE * BRANCH as i64 {
-            report.add("a reader saw a wrong total", total);
+    for &(total, time) in &history.audits {
+        if total != OPENING_BALANCE * BRANCH as i64 {
+            report.add("a reader saw a wrong total", Some(time), total);
         }
     }
-    for (id, outcome) in &history.transfers {
+    for (id, outcome, time) in &history.transfers {
+        let mut add = |kind| report.add(kind, Some(*time), id);
         match (outcome, saved.contains(id)) {
             (Outcome::Acknowledged, true) | (Outcome::Refused, false) => {}
-            (Outcome::Acknowledged, false) => report.add("an acknowledged transfer is missing", id),
-            (Outcome::Refused, true) => report.add("a refused transfer was saved", id),
-            (Outcome::RefusedWhileHeld, _) => report.add("a refused holder was not told", id),
+            (Outcome::Acknowledged, false) => add("an acknowledged transfer is missing"),
+            (Outcome::Refused, true) => add("a refused transfer was saved"),
+            (Outcome::RefusedWhileHeld, _) => add("a refused holder was not told"),
         }
     }
 }
@@ -151,7 +171,10 @@ fn could_be_lost(history: &History, hold: &Hold, time: Time) -> bool {
         (history.faults.iter()).filter(|fault| fault.began <= time && hold.asked <= fault.ended);
     hold.deadline <= time
         || during.any(|fault| match fault.kind {
-            FaultKind::DeleteFiles | FaultKind::WipeDirectory | FaultKind::Crash => true,
+            FaultKind::DeleteFiles
+            | FaultKind::WipeDirectory
+            | FaultKind::Crash
+            | FaultKind::Failover => true,
             FaultKind::Cut => fault.worker == hold.worker,
             // These take a lease only by way of its deadline, or together with its holder.
             FaultKind::Kill | FaultKind::Stop | FaultKind::Silence => false,
@@ -179,6 +202,7 @@ mod tests {
             ended,
             deadline: Time::MAX,
             verdict,
+            in_scope: false,
         }
     }
 
@@ -230,7 +254,7 @@ mod tests {
             };
             Vec::from_iter(check(&history).violations.into_keys())
         };
-        let sound = |told| violations(OPENING_BALANCE, 1, &[told]);
+        let sound = |(id, outcome)| violations(OPENING_BALANCE, 1, &[(id, outcome, 0)]);
         // Transfer 7 was saved, which its worker need not have learnt.
         assert_eq!(sound((8, Outcome::Refused)), [""; 0]);
         assert_eq!(

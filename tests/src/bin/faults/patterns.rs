@@ -11,26 +11,22 @@ use tokio::time::{sleep, timeout};
 use crate::{
     PERMITS,
     history::{Role, now},
-    task::{MILLI, Task, deadline, granted},
+    task::{Task, deadline, granted},
     teller::stall,
 };
 
 pub(crate) const EXPORTS: &str = "exports";
 const LEADER: &str = "leader";
 /// One that is often due, and one whose mark has to outlast the faults.
-const JOBS: [(&str, Duration); 2] = [
-    ("often", Duration::from_millis(50)),
-    ("hourly", Duration::from_secs(3600)),
-];
-/// How long a task rests between turns, which leaves most of the run to the bank.
-const REST: Duration = Duration::from_millis(20);
+const JOBS: [&str; 2] = ["often", "hourly"];
+const HOUR: Duration = Duration::from_secs(3600);
 
 /// Every lock that these tasks take.
 pub(crate) fn lock_names() -> impl Iterator<Item = String> {
     let slots = (0..PERMITS).map(|slot| slot.to_string());
     let parts = slots.chain(["queue", "entry"].map(String::from));
     let permits = parts.map(|part| format!("fenced-lock/permits/{part}/{EXPORTS}"));
-    permits.chain([LEADER, JOBS[0].0, JOBS[1].0].map(String::from))
+    permits.chain([LEADER, JOBS[0], JOBS[1]].map(String::from))
 }
 
 impl Task {
@@ -42,11 +38,11 @@ impl Task {
                 false => self.permits.acquire().await.map(Some),
             }
         });
-        if let Some(permit) = granted(permit.await.ok()).await {
+        if let Some(permit) = granted(asked, permit.await.ok()).await {
             let (slot, fence) = (permit.slot(), permit.fence());
             self.print_hold(Role::Permit, slot, fence, (asked, now()), deadline(&permit));
             // Mostly longer than the rest, so that others have to wait.
-            stall(REST.mul_f64(self.random.f64() * 3.0)).await;
+            stall(self.plan.rest.mul_f64(self.random.f64() * 3.0)).await;
             self.end(&[slot], &[&permit]).await;
         }
         self.rest().await;
@@ -54,7 +50,8 @@ impl Task {
 
     pub(crate) async fn run_job(&mut self) {
         let job = self.random.usize(..JOBS.len());
-        let ((name, period), time, wait) = (JOBS[job], self.stall(), self.wait());
+        let (name, period) = (JOBS[job], [self.plan.rest * 5 / 2, HOUR][job]);
+        let (time, wait) = (self.stall(), self.wait());
         let period_now = || UNIX_EPOCH.elapsed().unwrap().as_nanos() / period.as_nanos();
         let (called, ended) = (now(), AtomicI64::new(0));
         let (called_in, mut began_in) = (period_now(), 0);
@@ -67,12 +64,12 @@ impl Task {
             Ok::<_, LockError>(())
         };
         let call = timeout(wait, async {
-            match &*self.flaw {
+            match &*self.plan.flaw {
                 "forget" => self.locker.try_with_lock(name, work).await,
                 _ => self.locker.once_per(name, period, work).await,
             }
         });
-        let succeeded = granted(call.await.ok()).await.is_some();
+        let succeeded = granted(called, call.await.ok()).await.is_some();
         if let ended @ 1.. = ended.into_inner() {
             self.print_verdict(job, ended, succeeded);
         }
@@ -96,13 +93,13 @@ impl Task {
             self.print_hold(Role::Leader, 0, fence, (called.max(deposed), elected), 0);
             acted.store(elected, Relaxed);
             for _ in 0..beats {
-                sleep(MILLI).await;
+                sleep(self.plan.rest / 20).await;
                 acted.store(now(), Relaxed);
             }
             Ok::<_, LockError>(Some(()))
         };
         let outcome = timeout(wait, self.locker.lead(LEADER, &term)).await;
-        let stepped_down = granted(outcome.ok()).await.is_some();
+        let stepped_down = granted(called, outcome.ok()).await.is_some();
         if let acted @ 1.. = acted.into_inner() {
             self.print_verdict(0, acted, stepped_down);
         }
@@ -110,6 +107,6 @@ impl Task {
     }
 
     async fn rest(&mut self) {
-        sleep(REST.mul_f64(self.random.f64() * 2.0)).await;
+        sleep(self.plan.rest.mul_f64(self.random.f64() * 2.0)).await;
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::join_all;
 use lock_core::{
     Fence, KeepAlive, Lease, LockError, LockerExt, MarkStore, Permits, Result, SharedLocker,
 };
@@ -11,10 +12,11 @@ use tokio::{
 };
 
 use crate::{
-    NAMES, TTL,
+    LONG_WAIT, NAMES, TTL,
     bank::{Transfer, lock_name, random_branch},
     history::{Outcome, Role, Time, now},
-    teller::{Access, Failure, LONG_WAIT, Pair, Scope, Teller, stall},
+    plan::Plan,
+    teller::{Access, Failure, Pair, Scope, Teller, print_cancelled, stall},
 };
 
 pub(crate) const MILLI: Duration = Duration::from_millis(1);
@@ -26,8 +28,7 @@ pub(crate) struct Task {
     pub(crate) permits: Permits,
     pub(crate) teller: Arc<dyn Teller>,
     pub(crate) random: fastrand::Rng,
-    pub(crate) backend: String,
-    pub(crate) flaw: String,
+    pub(crate) plan: Arc<Plan>,
 }
 
 impl Task {
@@ -56,7 +57,7 @@ impl Task {
             _ => {
                 let (wait, asked) = (self.wait(), now());
                 let set = timeout(wait, self.locker.acquire_all(&names)).await;
-                let Some(set) = granted(set.ok().map(|set| set.map(Some))).await else {
+                let Some(set) = granted(asked, set.ok().map(|set| set.map(Some))).await else {
                     return;
                 };
                 let leases: Vec<_> = set.iter().collect();
@@ -91,7 +92,7 @@ impl Task {
     }
 
     async fn add_up(&mut self, branch: &[usize], leases: &mut Vec<Box<dyn Lease>>) -> Option<i64> {
-        let (mut total, barges) = (0, self.flaw == "barge");
+        let (mut total, barges) = (0, self.plan.flaw == "barge");
         for &account in branch {
             let name = lock_name(if barges { account + NAMES } else { account });
             let (lease, asked) = self.acquire(&name, true).await?;
@@ -135,12 +136,15 @@ impl Task {
             None => (self.locker.acquire(name), self.locker.try_acquire(name)),
         };
         let acquire = async { acquire.await.map(Some) };
-        let lease = granted(match self.random.u8(..20) {
-            0..2 => Some(try_acquire.await),
-            2 => drop_after(yields, try_acquire).await,
-            3..5 => drop_after(yields, acquire).await,
-            _ => timeout(wait, acquire).await.ok(),
-        })
+        let lease = granted(
+            asked,
+            match self.random.u8(..20) {
+                0..2 => Some(try_acquire.await),
+                2 => drop_after(yields, try_acquire).await,
+                3..5 => drop_after(yields, acquire).await,
+                _ => timeout(wait, acquire).await.ok(),
+            },
+        )
         .await?;
         match self.random.u8(..10) {
             0 => Some((Box::new(KeepAlive::start(lease)), asked)),
@@ -160,11 +164,11 @@ impl Task {
         }
         let seen = self
             .teller
-            .read(transfer, leases, self.flaw != "unfenced")
+            .read(transfer, leases, self.plan.flaw != "unfenced")
             .await;
         // Faults make few stale holders. To the bank, one that lets go and writes on is the same.
         // Unfenced reads show only where the next holder reads before that write, so make more such.
-        let (odds, longest) = if self.flaw == "unfenced" {
+        let (odds, longest) = if self.plan.flaw == "unfenced" {
             (1, 40)
         } else {
             (5, 4)
@@ -190,30 +194,33 @@ impl Task {
 
     /// Stops relying on the leases, and says whether all were held until then.
     pub(crate) async fn end(&mut self, names: &[usize], leases: &[&dyn Lease]) -> bool {
-        let (ended, mut all_held) = (now(), true);
-        for (&name, &lease) in names.iter().zip(leases) {
-            let verdict = match self.random.u8(..4) {
-                0 => lease.extend().await,
-                _ => lease.release().await,
-            };
-            let held = match &verdict {
+        let ended = now();
+        let verdicts = leases.iter().map(|lease| match self.random.u8(..4) {
+            0 => lease.extend(),
+            _ => lease.release(),
+        });
+        let verdicts = join_all(verdicts).await;
+        let (mut lines, mut all_held) = (String::new(), true);
+        for ((&name, &lease), verdict) in names.iter().zip(leases).zip(verdicts) {
+            let held = match verdict {
                 Err(LockError::NotHeld { .. }) => false,
-                verdict => verdict.as_ref().map(|()| true).unwrap(),
+                verdict => verdict.map(|()| true).unwrap(),
             };
-            self.print_end(name, ended, deadline(lease), held);
+            lines += &self.end_line(name, ended, deadline(lease), held);
             all_held &= held;
         }
+        print!("{lines}");
         all_held
     }
 
     /// Sometimes, on a database.
     fn scope(&mut self) -> Option<Scope> {
-        if matches!(&*self.backend, "local" | "file") || self.random.u8(..10) >= 4 {
+        if matches!(&*self.plan.backend, "local" | "file") || self.random.u8(..10) >= 4 {
             return None;
         }
-        let is_session = self.random.bool() && self.backend != "pgbouncer";
+        let is_session = self.random.bool() && !self.plan.is_pooled();
         // A SQLite transaction that waits keeps the name's holder from writing.
-        let is_brief = self.backend == "sqlite" && !is_session;
+        let is_brief = self.plan.backend == "sqlite" && !is_session;
         Some(Scope {
             is_session,
             wait: if is_brief { MILLI } else { self.wait() },
@@ -232,7 +239,10 @@ impl Task {
 
     async fn print_scope(&self, role: Role, names: &[usize], scope: Scope, held: bool) {
         for (&name, (fence, asked, granted)) in names.iter().zip(scope.grants) {
-            self.print_hold(role, name, fence, (asked, granted), 0);
+            print!(
+                "scope {}",
+                self.grant(role, name, fence, (asked, granted), 0)
+            );
             self.print_verdict(name, scope.ended, held);
         }
         if !held {
@@ -245,34 +255,42 @@ impl Task {
         role: Role,
         name: usize,
         fence: Fence,
-        (asked, granted): (Time, Time),
+        wait: (Time, Time),
         deadline: Time,
     ) {
-        let fence = match &*self.flaw {
+        print!("hold {}", self.grant(role, name, fence, wait, deadline));
+    }
+
+    /// The rest of a line that starts with `hold` or `scope`.
+    pub(crate) fn grant(
+        &self,
+        role: Role,
+        name: usize,
+        fence: Fence,
+        (asked, granted): (Time, Time),
+        deadline: Time,
+    ) -> String {
+        let fence = match &*self.plan.flaw {
             "repeat" => fence.get() | 1,
             "fall" => i64::MAX as u64 - fence.get(),
             // In order, so that the checker finds the overlaps and not the unrelated counters.
             "split" | "barge" => granted as u64,
             _ => fence.get(),
         };
-        println!(
-            "hold {} {} {name} {fence} {asked} {granted} {deadline}",
-            self.id, role as u8
-        );
+        let (id, role) = (self.id, role as u8);
+        format!("{id} {role} {name} {fence} {asked} {granted} {deadline}\n")
     }
 
     /// Ends a hold whose lease is out of sight. A call that failed claims nothing, and cannot say
     /// when its lock ended.
     pub(crate) fn print_verdict(&self, name: usize, ended: Time, held: bool) {
-        self.print_end(name, ended, if held { Time::MAX } else { 0 }, held);
+        let deadline = if held { Time::MAX } else { 0 };
+        print!("{}", self.end_line(name, ended, deadline, held));
     }
 
-    fn print_end(&self, name: usize, ended: Time, deadline: Time, held: bool) {
-        println!(
-            "end {} {name} {ended} {deadline} {}",
-            self.id,
-            u8::from(held)
-        );
+    fn end_line(&self, name: usize, ended: Time, deadline: Time, held: bool) -> String {
+        let (id, held) = (self.id, u8::from(held));
+        format!("end {id} {name} {ended} {deadline} {held}\n")
     }
 }
 
@@ -287,13 +305,14 @@ fn print_outcome(transfer: Transfer, written: Result<(), Failure>, held: bool) {
 }
 
 async fn within<T>(limit: Duration, scope: Access<'_, T>) -> Result<T, Failure> {
+    let asked = now();
     let done = timeout(limit, scope).await;
-    done.inspect_err(|_| println!("cancelled"))
+    done.inspect_err(|_| print_cancelled(asked))
         .unwrap_or(Err(Failure::Unknown))
 }
 
 /// What a wait got, where `None` is one that was dropped.
-pub(crate) async fn granted<T>(outcome: Option<Result<Option<T>>>) -> Option<T> {
+pub(crate) async fn granted<T>(asked: Time, outcome: Option<Result<Option<T>>>) -> Option<T> {
     match outcome {
         Some(Ok(Some(granted))) => return Some(granted),
         Some(Ok(None) | Err(LockError::NotHeld { .. } | LockError::StaleFence { .. })) => {
@@ -301,7 +320,7 @@ pub(crate) async fn granted<T>(outcome: Option<Result<Option<T>>>) -> Option<T> 
         }
         Some(Err(error)) if error.is_transient() => sleep(5 * MILLI).await,
         Some(Err(error)) => panic!("{error}"),
-        None => println!("cancelled"),
+        None => print_cancelled(asked),
     }
     None
 }

@@ -9,13 +9,11 @@ use lock_tests::sql::Db;
 use tokio::sync::{Mutex, mpsc};
 
 use crate::{
+    LONG_WAIT,
     bank::{Account, BRANCH, Transfer, lock_name},
     history::{Time, now},
     sql_bank,
 };
-
-/// Bounds the waits that are meant to succeed.
-pub(crate) const LONG_WAIT: Duration = Duration::from_secs(15);
 
 /// The leases on a transfer's two names.
 #[derive(Clone, Copy)]
@@ -68,7 +66,11 @@ impl Scope {
         lock: impl Future<Output = lock_core::Result<Fence>>,
     ) -> Result<(), Error> {
         let asked = now();
-        let fence = lock.await?;
+        let fence = lock.await.inspect_err(|error| {
+            if matches!(error, LockError::TimedOut { .. }) && self.wait == LONG_WAIT {
+                print_cancelled(asked);
+            }
+        })?;
         self.ended = now();
         self.grants.push((fence, asked, self.ended));
         Ok(())
@@ -78,6 +80,10 @@ impl Scope {
         stall(self.stall).await;
         self.ended = now();
     }
+}
+
+pub(crate) fn print_cancelled(asked: Time) {
+    println!("cancelled {}", now() - asked);
 }
 
 pub(crate) async fn stall(time: Duration) {

@@ -13,15 +13,17 @@ use tokio::{
 };
 
 use crate::{
-    Plan,
     bank::Account,
-    history::{History, Hold, Outcome, Role, Run, Verdict},
+    history::{History, Hold, Outcome, Role, Run, Verdict, now},
+    plan::Plan,
 };
 
 #[derive(Clone, Copy)]
 pub(crate) enum Order {
     /// SIGKILL, and start another.
     Kill,
+    /// SIGKILL, for good.
+    End,
     Stop,
     Resume,
     /// A command that the worker answers with `done`.
@@ -39,16 +41,11 @@ impl Watcher {
         history: &Arc<Mutex<History>>,
     ) -> Self {
         let mut seeds = fastrand::Rng::with_seed(plan.seed ^ (worker as u64) << 32);
-        let (backend, flaw) = (plan.backend.clone(), plan.flaw.clone());
+        let args = plan.args.clone();
         let mut spawn = move || {
             let mut command = Command::new(std::env::current_exe().unwrap());
-            Child::spawn(command.args([
-                "worker",
-                &backend,
-                &target,
-                &seeds.u64(..).to_string(),
-                &flaw,
-            ]))
+            let seed = seeds.u64(..).to_string();
+            Child::spawn(command.args(["worker", &target, &seed]).args(&args))
         };
         let (orders, mut inbox) = mpsc::channel(1);
         let mut recorder = Recorder {
@@ -60,15 +57,19 @@ impl Watcher {
             let (mut child, mut awaited) = (spawn(), None);
             loop {
                 tokio::select! {
-                    line = child.next_line() => match line.expect("a worker died by itself").as_str() {
-                        "done" => obeyed(awaited.take()),
-                        line => if let Some(answer) = recorder.record(line) {
+                    line = child.next_line() => match line.as_deref() {
+                        Some("done") => drop(awaited.take()),
+                        Some(line) => if let Some(answer) = recorder.record(line) {
                             child.send(&answer).await;
                         },
+                        None => {
+                            let died = format!("worker {worker} died by itself");
+                            recorder.history.lock().unwrap().add_leftover(died);
+                            return recorder.kill(&mut child).await;
+                        }
                     },
                     order = inbox.recv() => {
-                        let Some((order, reply)) = order else { return };
-                        awaited = Some(reply);
+                        let Some((order, pending)) = order else { return };
                         match order {
                             Order::Stop => child.stop(),
                             Order::Resume => child.resume(),
@@ -76,12 +77,12 @@ impl Watcher {
                                 recorder.kill(&mut child).await;
                                 child = spawn();
                             }
+                            Order::End => return recorder.kill(&mut child).await,
                             Order::Say(command) => {
                                 child.send(command).await;
-                                continue;
+                                awaited.replace(pending);
                             }
                         }
-                        obeyed(awaited.take());
                     }
                 }
             }
@@ -89,18 +90,12 @@ impl Watcher {
         Self(orders)
     }
 
+    /// Ends when the order has been carried out, or the worker is gone.
     pub(crate) async fn order(&self, order: Order) {
-        let (reply, obeyed) = oneshot::channel();
-        assert!(
-            self.0.send((order, reply)).await.is_ok(),
-            "a worker is gone"
-        );
-        obeyed.await.expect("a worker is gone");
+        let (pending, carried_out) = oneshot::channel();
+        let _ = self.0.send((order, pending)).await;
+        let _ = carried_out.await;
     }
-}
-
-fn obeyed(reply: Option<oneshot::Sender<()>>) {
-    reply.expect("an order").send(()).unwrap();
 }
 
 struct Recorder {
@@ -120,7 +115,7 @@ impl Recorder {
             .collect();
         let mut history = self.history.lock().unwrap();
         match (event, &numbers[..]) {
-            ("hold", &[task, role, name, fence, asked, granted, deadline]) => {
+            ("hold" | "scope", &[task, role, name, fence, asked, granted, deadline]) => {
                 let hold = Hold {
                     worker: self.worker,
                     role: Role::ALL[role as usize],
@@ -131,6 +126,7 @@ impl Recorder {
                     ended: granted,
                     deadline,
                     verdict: Verdict::Killed,
+                    in_scope: event == "scope",
                 };
                 self.open.insert((task, name), hold);
             }
@@ -155,7 +151,9 @@ impl Recorder {
                 return Some(format!("{task} {}", u8::from(written.is_ok())));
             }
             ("transfer", &[id, outcome]) => {
-                history.transfers.push((id, Outcome::ALL[outcome as usize]))
+                history
+                    .transfers
+                    .push((id, Outcome::ALL[outcome as usize], now()))
             }
             ("end", &[task, name, ended, deadline, held]) => {
                 let verdict = if held == 1 {
@@ -172,15 +170,15 @@ impl Recorder {
                     ..hold
                 });
             }
-            ("audit", &[total]) => history.audits.push(total),
+            ("audit", &[total]) => history.audits.push((total, now())),
             ("run", &[job, period, called, returned]) => history.runs.push(Run {
                 job,
                 period,
                 called,
                 returned,
             }),
-            ("cancelled", _) => history.cancelled += 1,
-            ("leftover", _) => history.leftovers.push(rest.to_owned()),
+            ("cancelled", &[waited]) => history.abandoned.push(waited),
+            ("leftover", _) => history.add_leftover(rest.to_owned()),
             _ => panic!("a worker said {line:?}"),
         }
         None

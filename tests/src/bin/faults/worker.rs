@@ -1,6 +1,6 @@
 //! A process whose tasks take locks, and which [`crate::watcher`] commands.
 
-use std::{fs, sync::Arc, time::Duration};
+use std::{fs, io::stdin, os::fd::AsFd, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use lock_core::{LockError, LockerExt, MarkStore, Permits, Result, SharedLocker};
@@ -10,7 +10,8 @@ use lock_sql::SqlLocker;
 use lock_tests::sql::{Db, pool};
 use sqlx::{MySql, Postgres, Sqlite};
 use tokio::{
-    io::{AsyncBufReadExt, BufReader, stdin},
+    io::{AsyncBufReadExt, BufReader},
+    net::unix::pipe::Receiver,
     runtime::Handle,
     sync::mpsc,
     task::JoinSet,
@@ -21,7 +22,9 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     NAMES, PERMITS, SESSION_TIMEOUT, TTL,
     bank::lock_name,
+    items::{self, ITEMS},
     patterns::{self, EXPORTS},
+    plan::Plan,
     task::Task,
     teller::{Remote, Teller},
 };
@@ -36,7 +39,12 @@ type Backend = (
     Option<Arc<dyn Teller>>,
 );
 
-pub(crate) async fn run(backend: &str, target: &str, seed: u64, flaw: &str) {
+pub(crate) async fn run(plan: Plan, target: &str, seed: u64) {
+    let plan = Arc::new(plan);
+    let (backend, flaw) = (&*plan.backend, &*plan.flaw);
+    // Tokio's `stdin` would take each of the bank's answers through another thread.
+    let input = Receiver::from_owned_fd(stdin().as_fd().try_clone_to_owned().unwrap());
+    let mut lines = BufReader::new(input.unwrap()).lines();
     let before = usage();
     let (locker, shared, database) = loop {
         match open(backend, target).await {
@@ -65,8 +73,7 @@ pub(crate) async fn run(backend: &str, target: &str, seed: u64, flaw: &str) {
             permits: permits.clone(),
             teller: database.clone().unwrap_or(Arc::new(remote)),
             random: seeds.fork(),
-            backend: backend.to_owned(),
-            flaw: flaw.to_owned(),
+            plan: Arc::clone(&plan),
         };
         tasks.spawn(async move {
             while !stop.is_cancelled() {
@@ -74,14 +81,18 @@ pub(crate) async fn run(backend: &str, target: &str, seed: u64, flaw: &str) {
                     0 => task.hold_permit().await,
                     1 => task.run_job().await,
                     2 => task.lead().await,
-                    _ if task.shared.is_some() && task.random.u8(..4) == 0 => task.audit().await,
-                    _ => task.transfer().await,
+                    _ => {
+                        match task.shared.is_some() && task.random.u8(..4) == 0 {
+                            true => task.audit().await,
+                            false => task.transfer().await,
+                        }
+                        task.lock_items().await;
+                    }
                 }
             }
         });
     }
 
-    let mut lines = BufReader::new(stdin()).lines();
     loop {
         let line = tokio::select! {
             line = lines.next_line() => line.unwrap(),
@@ -109,12 +120,19 @@ pub(crate) async fn run(backend: &str, target: &str, seed: u64, flaw: &str) {
         std::mem::forget(locker.try_acquire(&lock_name(0)).await);
         std::mem::forget(permits.try_acquire().await);
     }
-    let names = (0..NAMES).map(lock_name).chain(patterns::lock_names());
-    let failures = join_all(names.map(async |name| {
+    let acquire = async |name: String| {
         let error = locker.acquire_timeout(&name, GRACE).await.err()?;
         Some(format!("{name} cannot be acquired: {error}"))
-    }));
-    let mut leftovers = Vec::from_iter(failures.await.into_iter().flatten());
+    };
+    let names = (0..NAMES).map(lock_name).chain(patterns::lock_names());
+    let mut leftovers = Vec::from_iter(join_all(names.map(acquire)).await.into_iter().flatten());
+    // A few at a time, which is all that a pooler has room for.
+    for first in (0..ITEMS).step_by(16) {
+        if leftovers.is_empty() && plan.items > 0 {
+            let failures = join_all((first..first + 16).map(items::lock_name).map(acquire));
+            leftovers.extend(failures.await.into_iter().flatten());
+        }
+    }
     drop((locker, shared, database, permits));
     let start = Instant::now();
     while usage() != before && start.elapsed() < GRACE {
@@ -139,10 +157,9 @@ fn usage() -> (usize, usize) {
 }
 
 async fn open(backend: &str, target: &str) -> Result<Backend> {
-    async fn connect<DB: Db>(url: &str) -> Result<Arc<SqlLocker<DB>>> {
+    async fn connect<DB: Db>(url: &str, room: usize) -> Result<Arc<SqlLocker<DB>>> {
         let builder = DB::builder(pool(url, 6), "").session_timeout(SESSION_TIMEOUT);
-        // Behind a pooler, the default has no room for all that the tasks can hold at once.
-        Ok(Arc::new(builder.max_held(32).connect().await?))
+        Ok(Arc::new(builder.max_held(room).connect().await?))
     }
 
     fn plain(locker: impl MarkStore + SharedLocker + 'static) -> Backend {
@@ -154,13 +171,15 @@ async fn open(backend: &str, target: &str) -> Result<Backend> {
         (locker.clone(), Some(locker.clone()), Some(locker))
     }
 
+    // Behind a pooler, the default has no room for all that the tasks can hold at once.
+    let room = if backend == "pgbouncer" { 32 } else { ITEMS };
     Ok(match backend {
         "local" => plain(LocalLocker::new(TTL)?),
         "file" => plain(FileLocker::open(target).await?),
-        "sqlite" => sql(connect::<Sqlite>(target).await?),
-        "postgres" | "pgbouncer" => sql(connect::<Postgres>(target).await?),
+        "sqlite" => sql(connect::<Sqlite>(target, room).await?),
+        "postgres" | "pgbouncer" => sql(connect::<Postgres>(target, room).await?),
         _ => {
-            let locker = connect::<MySql>(target).await?;
+            let locker = connect::<MySql>(target, room).await?;
             (locker.clone(), None, Some(locker))
         }
     })

@@ -1,0 +1,76 @@
+//! Locks on many names at once. They guard no resource, so they are cheap enough to take by the
+//! million, and the checker goes by their fences and times alone.
+
+use std::ops::Range;
+
+use futures_util::future::join_all;
+use lock_core::{Lease, LockerExt};
+use tokio::time::timeout;
+
+use crate::{
+    history::{Role, Time, now},
+    task::{Task, deadline, granted},
+    teller::stall,
+};
+
+pub(crate) const ITEMS: usize = 512;
+
+/// Padded, so that `acquire_all` takes names in the order of their numbers.
+pub(crate) fn lock_name(item: usize) -> String {
+    format!("item {item:03}")
+}
+
+impl Task {
+    /// Asks for as many items as the plan has for each turn at the bank, in ranges that others' cross.
+    pub(crate) async fn lock_items(&mut self) {
+        // Behind a pooler, each lease takes a connection.
+        let largest = if self.plan.is_pooled() { 4 } else { 64 };
+        let mut left = self.plan.items;
+        while left > 0 {
+            let count = self.random.usize(1..=largest).min(left);
+            let first = self.random.usize(..=ITEMS - count);
+            match self.random.u8(..4) {
+                0 => self.try_each(first..first + count).await,
+                _ => self.take_set(first..first + count).await,
+            }
+            left -= count;
+        }
+    }
+
+    async fn take_set(&mut self, items: Range<usize>) {
+        let (wait, asked) = (self.wait(), now());
+        let set = timeout(wait, self.locker.acquire_all(items.clone().map(lock_name))).await;
+        if let Some(set) = granted(asked, set.ok().map(|set| set.map(Some))).await {
+            self.hold_items(Role::ItemWriter, asked, items.zip(set.iter()).collect())
+                .await;
+        }
+    }
+
+    /// Takes those that are free, mostly to share where the backend can.
+    async fn try_each(&mut self, items: Range<usize>) {
+        let shares = self.random.u8(..4) > 0;
+        let (shared, asked) = (self.shared.as_ref().filter(|_| shares), now());
+        let role = shared.map_or(Role::ItemWriter, |_| Role::ItemReader);
+        let tries = join_all(items.map(async |item| {
+            let tried = match shared {
+                Some(locker) => locker.try_acquire_shared(&lock_name(item)).await,
+                None => self.locker.try_acquire(&lock_name(item)).await,
+            };
+            Some((item, granted(asked, Some(tried)).await?))
+        }));
+        let won = Vec::from_iter(tries.await.into_iter().flatten());
+        let leases = won.iter().map(|(item, lease)| (*item, &**lease));
+        self.hold_items(role, asked, leases.collect()).await;
+    }
+
+    async fn hold_items(&mut self, role: Role, asked: Time, leases: Vec<(usize, &dyn Lease)>) {
+        let wait = (asked, now());
+        let lines = leases.iter().map(|&(item, lease)| {
+            "hold ".to_owned() + &self.grant(role, item, lease.fence(), wait, deadline(lease))
+        });
+        print!("{}", String::from_iter(lines));
+        stall(self.stall()).await;
+        let (items, leases): (Vec<_>, Vec<_>) = leases.into_iter().unzip();
+        self.end(&items, &leases).await;
+    }
+}
