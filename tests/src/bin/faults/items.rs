@@ -13,22 +13,27 @@ use crate::{
     teller::stall,
 };
 
-pub(crate) const ITEMS: usize = 512;
+/// A range has up to one in so many of the items.
+const RANGES: usize = 8;
+/// Behind a pooler, each lease takes a connection.
+const LARGEST_POOLED: usize = 4;
 
 /// Padded, so that `acquire_all` takes names in the order of their numbers.
 pub(crate) fn lock_name(item: usize) -> String {
-    format!("item {item:03}")
+    format!("item {item:06}")
 }
 
 impl Task {
     /// Asks for as many items as the plan has for each turn at the bank, in ranges that others' cross.
     pub(crate) async fn lock_items(&mut self) {
-        // Behind a pooler, each lease takes a connection.
-        let largest = if self.plan.is_pooled() { 4 } else { 64 };
+        let largest = match self.plan.stock.div_ceil(RANGES) {
+            largest if self.plan.is_pooled() => largest.min(LARGEST_POOLED),
+            largest => largest,
+        };
         let mut left = self.plan.items;
         while left > 0 {
             let count = self.random.usize(1..=largest).min(left);
-            let first = self.random.usize(..=ITEMS - count);
+            let first = self.random.usize(..=self.plan.stock - count);
             match self.random.u8(..4) {
                 0 => self.try_each(first..first + count).await,
                 _ => self.take_set(first..first + count).await,

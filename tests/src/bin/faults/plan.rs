@@ -30,6 +30,8 @@ pub(crate) struct Plan {
     pub(crate) failovers: usize,
     /// How many items a task asks for after each turn at the bank.
     pub(crate) items: usize,
+    /// How many items there are.
+    pub(crate) stock: usize,
     /// How long the tasks of the patterns rest between turns, and about how long a turn takes.
     pub(crate) rest: Duration,
     /// One of [`FLAWS`], or empty.
@@ -50,6 +52,7 @@ impl Plan {
             crashes: 0,
             failovers: 0,
             items: 1,
+            stock: 32,
             rest: Duration::from_millis(20),
             flaw: String::new(),
         };
@@ -62,6 +65,7 @@ impl Plan {
                     plan.failovers = count.parse().ok()?;
                 }
                 ("items", items) => plan.items = items.parse().ok()?,
+                ("stock", stock) => plan.stock = stock.parse().ok().filter(|stock| *stock > 0)?,
                 ("rest", millis) if millis != "0" => {
                     plan.rest = Duration::from_millis(millis.parse().ok()?);
                 }
@@ -78,7 +82,7 @@ impl Plan {
 
     pub(crate) fn usage() -> String {
         format!(
-            "usage: faults {} [seed=N] [grants=N] [faults=N] [items=N] [rest=MILLISECONDS] [flaw={}]\n\
+            "usage: faults {} [seed=N] [grants=N] [faults=N] [items=N] [stock=N] [rest=MILLISECONDS] [flaw={}]\n\
              postgres also takes [failovers=N], which are among the faults",
             BACKENDS.join("|"),
             FLAWS.join("|")

@@ -195,17 +195,16 @@ impl Stage {
         }
     }
 
-    /// Clients meet the standby before it is promoted, and then a primary whose commits wait for the
-    /// next standby.
+    /// Clients meet a new primary whose commits wait for the next standby.
     async fn fail_over(&mut self) {
         let (mut old, new) = (self.server.take().unwrap(), self.standby.take().unwrap());
         old.kill().await;
-        for proxy in &self.proxies {
-            proxy.redirect(new.port());
-        }
         let database = self.database.as_mut().unwrap();
         *database = database.at_port(new.port());
         database.execute("SELECT pg_promote()").await;
+        for proxy in &self.proxies {
+            proxy.redirect(new.port());
+        }
         self.standby = Some(new.standby(REPLICATED).await);
         self.server = Some(new);
         self.old_logs += &old.log();

@@ -60,7 +60,7 @@ async fn inflict_faults(
     let (start, mut shown) = (Instant::now(), Instant::now());
     for (done, kind) in kinds.into_iter().enumerate() {
         let due = plan.grants * (done + 1) / (plan.faults + 1);
-        progress(history, due, &roles).await?;
+        progress(history, due, &roles, 0).await?;
         let (worker, began) = (random.usize(..stage.watchers.len()), now());
         stage.inflict(kind, worker, &mut random).await;
         let mut history = history.lock().unwrap();
@@ -77,16 +77,21 @@ async fn inflict_faults(
             eprintln!("{backend}, {time:.0?}: {grants} grants, {faults} faults");
         }
     }
-    progress(history, plan.grants, &roles).await
+    // Each role needs its share of a short run, for a flaw in it to show.
+    progress(history, plan.grants, &roles, plan.grants.min(2000)).await
 }
 
-/// Waits for `due` grants in all, and for a new holder in every role. Fails with a role that gets
-/// none.
-async fn progress(history: &Mutex<History>, due: usize, roles: &[Role]) -> Result<(), Role> {
+/// Waits for `due` grants in all, and for a new holder in every role, which must also have had its
+/// share of `shared_out`. Fails with a role that gets none.
+async fn progress(
+    history: &Mutex<History>,
+    due: usize,
+    roles: &[Role],
+    shared_out: usize,
+) -> Result<(), Role> {
     let grants = || history.lock().unwrap().holds.len();
     let confirmed = |role| history.lock().unwrap().confirmed(role);
-    // Each role needs a share of a short run, for a flaw in it to show.
-    let share = |role| due.min(2000) / if role == Role::Writer { 2 } else { 200 };
+    let share = |role| shared_out / if role == Role::Writer { 2 } else { 200 };
     let target = |&role| (role, share(role).max(confirmed(role) + 1));
     for (role, target) in Vec::from_iter(roles.iter().map(target)) {
         while confirmed(role) < target || (role == Role::Writer && grants() < due) {

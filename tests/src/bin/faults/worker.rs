@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     NAMES, PERMITS, SESSION_TIMEOUT, TTL,
     bank::lock_name,
-    items::{self, ITEMS},
+    items,
     patterns::{self, EXPORTS},
     plan::Plan,
     task::Task,
@@ -47,7 +47,7 @@ pub(crate) async fn run(plan: Plan, target: &str, seed: u64) {
     let mut lines = BufReader::new(input.unwrap()).lines();
     let before = usage();
     let (locker, shared, database) = loop {
-        match open(backend, target).await {
+        match open(&plan, target).await {
             Ok(opened) => break opened,
             Err(LockError::BackendFailed { .. }) => sleep(Duration::from_millis(10)).await,
             Err(error) => panic!("{error}"),
@@ -127,9 +127,9 @@ pub(crate) async fn run(plan: Plan, target: &str, seed: u64) {
     let names = (0..NAMES).map(lock_name).chain(patterns::lock_names());
     let mut leftovers = Vec::from_iter(join_all(names.map(acquire)).await.into_iter().flatten());
     // A few at a time, which is all that a pooler has room for.
-    for first in (0..ITEMS).step_by(16) {
-        if leftovers.is_empty() && plan.items > 0 {
-            let failures = join_all((first..first + 16).map(items::lock_name).map(acquire));
+    for some in Vec::from_iter(0..plan.stock).chunks(16) {
+        if leftovers.is_empty() {
+            let failures = join_all(some.iter().map(|item| acquire(items::lock_name(*item))));
             leftovers.extend(failures.await.into_iter().flatten());
         }
     }
@@ -156,7 +156,7 @@ fn usage() -> (usize, usize) {
     (tasks, fs::read_dir("/proc/self/fd").unwrap().count())
 }
 
-async fn open(backend: &str, target: &str) -> Result<Backend> {
+async fn open(plan: &Plan, target: &str) -> Result<Backend> {
     async fn connect<DB: Db>(url: &str, room: usize) -> Result<Arc<SqlLocker<DB>>> {
         let builder = DB::builder(pool(url, 6), "").session_timeout(SESSION_TIMEOUT);
         Ok(Arc::new(builder.max_held(room).connect().await?))
@@ -172,8 +172,12 @@ async fn open(backend: &str, target: &str) -> Result<Backend> {
     }
 
     // Behind a pooler, the default has no room for all that the tasks can hold at once.
-    let room = if backend == "pgbouncer" { 32 } else { ITEMS };
-    Ok(match backend {
+    let room = if plan.is_pooled() {
+        32
+    } else {
+        32 + plan.stock
+    };
+    Ok(match &*plan.backend {
         "local" => plain(LocalLocker::new(TTL)?),
         "file" => plain(FileLocker::open(target).await?),
         "sqlite" => sql(connect::<Sqlite>(target, room).await?),
