@@ -8,13 +8,12 @@ use lock_core::{Lease, LockerExt};
 use tokio::time::timeout;
 
 use crate::{
+    SHELVES,
     history::{Role, Time, now},
     task::{Task, deadline, granted},
     teller::stall,
 };
 
-/// A range has up to one in so many of the items.
-const RANGES: usize = 8;
 /// Behind a pooler, each lease takes a connection.
 const LARGEST_POOLED: usize = 4;
 
@@ -24,16 +23,22 @@ pub(crate) fn lock_name(item: usize) -> String {
 }
 
 impl Task {
-    /// Asks for as many items as the plan has for each turn at the bank, in ranges that others' cross.
-    pub(crate) async fn lock_items(&mut self) {
-        let largest = match self.plan.stock.div_ceil(RANGES) {
-            largest if self.plan.is_pooled() => largest.min(LARGEST_POOLED),
-            largest => largest,
+    /// Asks for as many items as the plan has for each turn at the bank. Most are on its own shelf,
+    /// since a wait costs a hundred times as much as a free name.
+    pub(crate) async fn lock_items(&mut self, shelf: usize) {
+        let width = self.plan.stock / SHELVES;
+        let largest = if self.plan.is_pooled() {
+            width.min(LARGEST_POOLED)
+        } else {
+            width
         };
         let mut left = self.plan.items;
         while left > 0 {
             let count = self.random.usize(1..=largest).min(left);
-            let first = self.random.usize(..=self.plan.stock - count);
+            let first = match self.random.u8(..8) {
+                0 => self.random.usize(..=self.plan.stock - count),
+                _ => shelf * width + self.random.usize(..=width - count),
+            };
             match self.random.u8(..4) {
                 0 => self.try_each(first..first + count).await,
                 _ => self.take_set(first..first + count).await,

@@ -28,6 +28,8 @@ use crate::plan::Plan;
 
 /// The accounts that everyone competes for.
 const NAMES: usize = 12;
+/// Of items: one for each task at the bank.
+const SHELVES: usize = 16;
 const PERMITS: usize = 2;
 /// The lifetime of a local lease.
 const TTL: Duration = Duration::from_millis(20);
@@ -37,11 +39,16 @@ const LONG_WAIT: Duration = Duration::from_secs(15);
 
 fn main() -> ExitCode {
     let args: Vec<_> = std::env::args().skip(1).collect();
-    if let [mode, target, seed, plan @ ..] = &args[..]
+    if let [mode, number, target, seed, plan @ ..] = &args[..]
         && mode == "worker"
     {
         let plan = Plan::parse(plan).unwrap();
-        runtime(2).block_on(worker::run(plan, target, seed.parse().unwrap()));
+        runtime(2).block_on(worker::run(
+            plan,
+            number.parse().unwrap(),
+            target,
+            seed.parse().unwrap(),
+        ));
         return ExitCode::SUCCESS;
     }
     let Some(plan) = Plan::parse(&args) else {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::SHELVES;
+
 const BACKENDS: [&str; 7] = [
     "local",
     "file",
@@ -65,7 +67,9 @@ impl Plan {
                     plan.failovers = count.parse().ok()?;
                 }
                 ("items", items) => plan.items = items.parse().ok()?,
-                ("stock", stock) => plan.stock = stock.parse().ok().filter(|stock| *stock > 0)?,
+                ("stock", stock) => {
+                    plan.stock = stock.parse().ok().filter(|stock| *stock >= SHELVES)?
+                }
                 ("rest", millis) if millis != "0" => {
                     plan.rest = Duration::from_millis(millis.parse().ok()?);
                 }

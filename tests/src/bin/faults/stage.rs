@@ -33,6 +33,8 @@ const POOLER: &[&str] = &[
     "default_pool_size=140",
     "max_client_conn=300",
     "server_login_retry=1",
+    "log_connections=0",
+    "log_disconnections=0",
 ];
 
 pub(crate) struct Stage {

@@ -29,7 +29,11 @@ pub(crate) async fn run(plan: &Plan) -> History {
         history.lock().unwrap().add_leftover(leftover.to_owned());
     }
     // A worker that is still at work would change the books.
-    join_all(stage.watchers.iter().map(|it| it.order(Order::End))).await;
+    for watcher in stage.watchers.drain(..) {
+        if let Err(panic) = watcher.end().await {
+            history.lock().unwrap().add_leftover(panic.to_string());
+        }
+    }
     let mut history = std::mem::take(&mut *history.lock().unwrap());
     history.books = match stage.books().await {
         Some(books) => books,

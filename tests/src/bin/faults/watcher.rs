@@ -10,6 +10,7 @@ use lock_tests::child::Child;
 use tokio::{
     process::Command,
     sync::{mpsc, oneshot},
+    task::{JoinError, JoinHandle},
 };
 
 use crate::{
@@ -22,16 +23,16 @@ use crate::{
 pub(crate) enum Order {
     /// SIGKILL, and start another.
     Kill,
-    /// SIGKILL, for good.
-    End,
     Stop,
     Resume,
     /// A command that the worker answers with `done`.
     Say(&'static str),
 }
 
-/// Dropping it kills the worker.
-pub(crate) struct Watcher(mpsc::Sender<(Order, oneshot::Sender<()>)>);
+pub(crate) struct Watcher {
+    orders: mpsc::Sender<(Order, oneshot::Sender<()>)>,
+    task: JoinHandle<()>,
+}
 
 impl Watcher {
     pub(crate) fn start(
@@ -45,7 +46,11 @@ impl Watcher {
         let mut spawn = move || {
             let mut command = Command::new(std::env::current_exe().unwrap());
             let seed = seeds.u64(..).to_string();
-            Child::spawn(command.args(["worker", &target, &seed]).args(&args))
+            Child::spawn(
+                command
+                    .args(["worker", &worker.to_string(), &target, &seed])
+                    .args(&args),
+            )
         };
         let (orders, mut inbox) = mpsc::channel(1);
         let mut recorder = Recorder {
@@ -53,7 +58,7 @@ impl Watcher {
             history: Arc::clone(history),
             open: HashMap::new(),
         };
-        tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             let (mut child, mut awaited) = (spawn(), None);
             loop {
                 tokio::select! {
@@ -69,7 +74,9 @@ impl Watcher {
                         }
                     },
                     order = inbox.recv() => {
-                        let Some((order, pending)) = order else { return };
+                        let Some((order, pending)) = order else {
+                            return recorder.kill(&mut child).await;
+                        };
                         match order {
                             Order::Stop => child.stop(),
                             Order::Resume => child.resume(),
@@ -77,7 +84,6 @@ impl Watcher {
                                 recorder.kill(&mut child).await;
                                 child = spawn();
                             }
-                            Order::End => return recorder.kill(&mut child).await,
                             Order::Say(command) => {
                                 child.send(command).await;
                                 awaited.replace(pending);
@@ -87,13 +93,19 @@ impl Watcher {
                 }
             }
         });
-        Self(orders)
+        Self { orders, task }
+    }
+
+    /// Kills the worker. Fails if it could not be watched to the end.
+    pub(crate) async fn end(self) -> Result<(), JoinError> {
+        drop(self.orders);
+        self.task.await
     }
 
     /// Ends when the order has been carried out, or the worker is gone.
     pub(crate) async fn order(&self, order: Order) {
         let (pending, carried_out) = oneshot::channel();
-        let _ = self.0.send((order, pending)).await;
+        let _ = self.orders.send((order, pending)).await;
         let _ = carried_out.await;
     }
 }
@@ -186,8 +198,12 @@ impl Recorder {
 
     async fn kill(&mut self, child: &mut Child) {
         child.kill().await;
+        // The last line may have been cut short.
+        let mut last = None;
         while let Some(line) = child.next_line().await {
-            self.record(&line);
+            if let Some(whole) = last.replace(line) {
+                self.record(&whole);
+            }
         }
         // All that is known of these is their grant: each may have released before it could say so.
         self.history

@@ -39,7 +39,7 @@ type Backend = (
     Option<Arc<dyn Teller>>,
 );
 
-pub(crate) async fn run(plan: Plan, target: &str, seed: u64) {
+pub(crate) async fn run(plan: Plan, worker: usize, target: &str, seed: u64) {
     let plan = Arc::new(plan);
     let (backend, flaw) = (&*plan.backend, &*plan.flaw);
     // Tokio's `stdin` would take each of the bank's answers through another thread.
@@ -81,12 +81,12 @@ pub(crate) async fn run(plan: Plan, target: &str, seed: u64) {
                     0 => task.hold_permit().await,
                     1 => task.run_job().await,
                     2 => task.lead().await,
-                    _ => {
+                    seat => {
                         match task.shared.is_some() && task.random.u8(..4) == 0 {
                             true => task.audit().await,
                             false => task.transfer().await,
                         }
-                        task.lock_items().await;
+                        task.lock_items(4 * (worker + id / 7) + seat - 3).await;
                     }
                 }
             }
