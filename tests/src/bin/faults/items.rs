@@ -14,8 +14,9 @@ use crate::{
     teller::stall,
 };
 
-/// Behind a pooler, each lease takes a connection.
-const LARGEST_POOLED: usize = 4;
+/// Behind a pooler each lease takes a connection, so ranges are short. It also takes round trips of
+/// its own, and one more in a set, so sets are rare.
+const POOLED_RANGE: usize = 4;
 
 /// Padded, so that `acquire_all` takes names in the order of their numbers.
 pub(crate) fn lock_name(item: usize) -> String {
@@ -27,21 +28,20 @@ impl Task {
     /// since a wait costs a hundred times as much as a free name.
     pub(crate) async fn lock_items(&mut self, shelf: usize) {
         let width = self.plan.stock / SHELVES;
-        let largest = if self.plan.is_pooled() {
-            width.min(LARGEST_POOLED)
-        } else {
-            width
-        };
         let mut left = self.plan.items;
         while left > 0 {
-            let count = self.random.usize(1..=largest).min(left);
+            let (count, sets_in_four) = match self.plan.is_pooled() {
+                true => (width.min(POOLED_RANGE), 1),
+                false => (self.random.usize(1..=width), 3),
+            };
+            let count = count.min(left);
             let first = match self.random.u8(..8) {
                 0 => self.random.usize(..=self.plan.stock - count),
                 _ => shelf * width + self.random.usize(..=width - count),
             };
-            match self.random.u8(..4) {
-                0 => self.try_each(first..first + count).await,
-                _ => self.take_set(first..first + count).await,
+            match self.random.u8(..4) < sets_in_four {
+                false => self.try_each(first..first + count).await,
+                true => self.take_set(first..first + count).await,
             }
             left -= count;
         }
@@ -56,9 +56,9 @@ impl Task {
         }
     }
 
-    /// Takes those that are free, mostly to share where the backend can.
+    /// Takes those that are free, half the time to share if the backend can.
     async fn try_each(&mut self, items: Range<usize>) {
-        let shares = self.random.u8(..4) > 0;
+        let shares = self.random.bool();
         let (shared, asked) = (self.shared.as_ref().filter(|_| shares), now());
         let role = shared.map_or(Role::ItemWriter, |_| Role::ItemReader);
         let tries = join_all(items.map(async |item| {
