@@ -99,7 +99,9 @@ impl Task {
             Ok::<_, LockError>(Some(()))
         };
         let outcome = timeout(wait, self.locker.lead(LEADER, &term)).await;
-        let stepped_down = granted(called, outcome.ok()).await.is_some();
+        // Terms that were lost are no part of the last wait.
+        let stood = called.max(acted.load(Relaxed));
+        let stepped_down = granted(stood, outcome.ok()).await.is_some();
         if let acted @ 1.. = acted.into_inner() {
             self.print_verdict(0, acted, stepped_down);
         }
