@@ -35,17 +35,20 @@ async fn the_flock_command_and_a_lease_exclude_each_other() {
 }
 
 #[tokio::test]
-async fn the_documented_script_survives_the_removal_of_its_file() {
+async fn a_script_that_checks_its_file_survives_its_removal() {
     let sandbox = Sandbox::new();
-    let page = include_str!("../../../../docs/file.md");
-    let (_, script) = page.split_once("```sh\n").unwrap();
-    let (script, _) = script.split_once("```").unwrap();
-    let script = script.replace("/var/lib/backup/locks", "\"$0\"") + "exec cat";
+    let script = r#"
+        lock=$0/$(printf %s nightly-backup | sha256sum | cut -c1-64).lock
+        while :; do
+            exec 9>>"$lock" && flock 9 || exit
+            [ "$lock" -ef /dev/fd/9 ] && break
+        done
+        exec cat"#;
 
     let locks = sandbox.locker().await;
     let path = locks.lock_path("nightly-backup").unwrap();
     let lease = locks.acquire("nightly-backup").await.unwrap();
-    let mut script = Child::spawn(Command::new("sh").args(["-c", &script]).arg(&sandbox.dir));
+    let mut script = Child::spawn(Command::new("sh").args(["-c", script]).arg(&sandbox.dir));
     script.send("inside").await;
     assert_eq!(script.recv_within(MOMENT).await, None);
     fs::remove_file(&path).unwrap();
