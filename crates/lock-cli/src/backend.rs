@@ -106,7 +106,9 @@ async fn pool<DB: Database>(
     connected.map_err(|error| {
         let cause = match error {
             sqlx::Error::PoolTimedOut => {
-                format!("it is unreachable or full, and accepted no connection in {CONNECT_TIMEOUT:?}")
+                format!(
+                    "it is unreachable or full, and accepted no connection in {CONNECT_TIMEOUT:?}"
+                )
             }
             sqlx::Error::Io(error) => error.to_string(),
             sqlx::Error::Database(error) => error.message().to_owned(),

@@ -15,7 +15,9 @@ const SQLITE: &str = "FENCED_LOCK_SQLITE";
 
 // clap is not told of the variables: it would show their values, and let one conflict with a flag.
 #[derive(Args)]
-#[command(next_help_heading = "Where the locks are (one of the first four; a flag overrides the variables)")]
+#[command(
+    next_help_heading = "Where the locks are (one of the first four; a flag overrides the variables)"
+)]
 pub(crate) struct LocationArgs {
     /// A directory, for one machine [env: FENCED_LOCK_DIR]
     #[arg(long, value_name = "PATH")]
@@ -92,9 +94,8 @@ impl LocationArgs {
 
 /// Our variables that have a password now, or are so malformed that they may.
 pub(crate) fn secret_variables() -> impl Iterator<Item = &'static str> {
-    let has_password = |url: Url| {
-        url.password().is_some() || url.query_pairs().any(|(key, _)| key == "password")
-    };
+    let has_password =
+        |url: Url| url.password().is_some() || url.query_pairs().any(|(key, _)| key == "password");
     [POSTGRES, MYSQL].into_iter().filter(move |variable| {
         env::var_os(variable).is_some_and(|value| parse_url(&value).map_or(true, has_password))
     })
@@ -103,7 +104,9 @@ pub(crate) fn secret_variables() -> impl Iterator<Item = &'static str> {
 /// A URL would make a fine relative path, and lock out nobody.
 fn path(flag: &str, path: OsString) -> Result<PathBuf, Failure> {
     if path.is_empty() || path.to_string_lossy().contains("://") {
-        return Err(Failure::usage(format_args!("{flag} takes a path, not {path:?}")));
+        return Err(Failure::usage(format_args!(
+            "{flag} takes a path, not {path:?}"
+        )));
     }
     Ok(path.into())
 }
@@ -112,7 +115,9 @@ fn path(flag: &str, path: OsString) -> Result<PathBuf, Failure> {
 fn database_file(given: OsString) -> Result<PathBuf, Failure> {
     let text = given.to_string_lossy();
     if text.contains(":memory:") || text.contains("mode=memory") {
-        return Err(Failure::usage("a database in memory excludes no other process"));
+        return Err(Failure::usage(
+            "a database in memory excludes no other process",
+        ));
     }
     let file = if text.starts_with("sqlite:") {
         let options: sqlx::sqlite::SqliteConnectOptions = (text.parse())

@@ -11,18 +11,15 @@ use fenced_lock::Leases;
 use nix::sys::signal::Signal;
 
 use self::{acquire::Request, signals::Signals};
-use crate::{
-    args::RunArgs,
-    backend::Backend,
-    failure::Failure,
-    location::Location,
-};
+use crate::{args::RunArgs, backend::Backend, failure::Failure, location::Location};
 
 /// Gives the exit status.
 pub(crate) async fn run(args: RunArgs) -> Result<u8, Failure> {
     let (task, location) = (args.task()?, args.location.resolve()?);
     if args.shared && matches!(location, Location::MySql { .. }) {
-        return Err(Failure::usage("-s cannot be used: MySQL and MariaDB have no shared locks"));
+        return Err(Failure::usage(
+            "-s cannot be used: MySQL and MariaDB have no shared locks",
+        ));
     }
     // Before the locker starts a thread, which would otherwise take the signals.
     let signals = Signals::intercept()?;
@@ -46,7 +43,10 @@ pub(crate) async fn run(args: RunArgs) -> Result<u8, Failure> {
         (Some(status), _) => Ok(pass_on(status)),
         // Those who expect to find the lock busy would get mail from cron every time.
         (None, code) if code == 0 || args.once_per.is_some() => Ok(code),
-        (None, code) => Err(Failure::new(code, format_args!("lock {:?} is busy", task.name))),
+        (None, code) => Err(Failure::new(
+            code,
+            format_args!("lock {:?} is busy", task.name),
+        )),
     }
 }
 

@@ -1,7 +1,7 @@
 //! The signals that are meant for the command. They are blocked and read, not handled, so that the
 //! command inherits what our caller set, such as `nohup`'s ignored SIGHUP.
 
-use std::io;
+use std::{io, os::fd::AsFd};
 
 use nix::{
     libc::SI_KERNEL,
@@ -10,7 +10,7 @@ use nix::{
         signalfd::{SfdFlags, SignalFd},
     },
 };
-use tokio::io::{Interest, unix::AsyncFd};
+use tokio::net::unix::pipe::Receiver;
 
 const PASSED_ON: [Signal; 7] = [
     Signal::SIGHUP,
@@ -23,7 +23,9 @@ const PASSED_ON: [Signal; 7] = [
 ];
 
 pub(super) struct Signals {
-    pending: AsyncFd<SignalFd>,
+    pending: SignalFd,
+    /// A copy of `pending` to wait on. Only as a pipe does tokio take a descriptor without `unsafe`.
+    readiness: Receiver,
     /// What our caller had blocked.
     pub(super) callers_mask: SigSet,
 }
@@ -32,9 +34,11 @@ impl Signals {
     /// Must be called while the process has one thread.
     pub(super) fn intercept() -> io::Result<Self> {
         let signals = SigSet::from_iter(PASSED_ON);
+        let pending = reader(&signals)?;
         Ok(Self {
             callers_mask: signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?,
-            pending: AsyncFd::with_interest(reader(&signals)?, Interest::READABLE)?,
+            readiness: Receiver::from_owned_fd_unchecked(pending.as_fd().try_clone_to_owned()?)?,
+            pending,
         })
     }
 
@@ -66,11 +70,20 @@ impl Signals {
 
     /// A signal, and the code for its origin.
     async fn next(&self) -> io::Result<(Signal, i32)> {
-        let read = |pending: &SignalFd| {
-            let signal = pending.read_signal()?.ok_or(io::ErrorKind::WouldBlock)?;
+        let read = || {
+            let signal = self
+                .pending
+                .read_signal()?
+                .ok_or(io::ErrorKind::WouldBlock)?;
             Ok((Signal::try_from(signal.ssi_signo as i32)?, signal.ssi_code))
         };
-        self.pending.async_io(Interest::READABLE, read).await
+        loop {
+            self.readiness.readable().await?;
+            match self.readiness.try_io(read) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                read => return read,
+            }
+        }
     }
 }
 

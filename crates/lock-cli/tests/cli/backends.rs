@@ -10,7 +10,8 @@ use crate::support::*;
 
 async fn fifty_copies_count_and_their_fences_rise(locks: Locks) {
     fs::write(locks.path("count"), "0").unwrap();
-    let script = "n=$(cat count); sleep 0.01; echo $((n + 1)) >count; echo $FENCED_LOCK_FENCE >>fences";
+    let script =
+        "n=$(cat count); sleep 0.01; echo $((n + 1)) >count; echo $FENCED_LOCK_FENCE >>fences";
     let mut copies = tokio::task::JoinSet::new();
     for _ in 0..50 {
         let mut copy = locks.script(&[], script);
@@ -20,7 +21,10 @@ async fn fifty_copies_count_and_their_fences_rise(locks: Locks) {
     assert_eq!(line_in(&locks.path("count")).await, "50\n");
     let fences = line_in(&locks.path("fences")).await;
     let fences: Vec<u64> = fences.lines().map(|line| line.parse().unwrap()).collect();
-    assert!(fences.len() == 50 && fences.is_sorted_by(|a, b| a < b), "{fences:?}");
+    assert!(
+        fences.len() == 50 && fences.is_sorted_by(|a, b| a < b),
+        "{fences:?}"
+    );
 }
 
 async fn a_killed_holder_keeps_its_lock_until_its_family_is_gone(locks: Locks) {
@@ -42,7 +46,9 @@ async fn a_busy_lock_is_reported_and_its_holder_named(locks: Locks) {
     assert_eq!(locks.status(&["job"]).await, "free\n");
     let mut holder = locks.holder(&[]).await;
     for flags in [&["-n"][..], &["-w", "0"], &["-w", "0.05"], &["--wait=50ms"]] {
-        ran(&mut locks.script(flags, "echo ran")).await.fails(75, "lock \"job\" is busy");
+        ran(&mut locks.script(flags, "echo ran"))
+            .await
+            .fails(75, "lock \"job\" is busy");
     }
     assert_eq!(locks.try_job(&["-E", "9"]).await, 9);
     let silent = ran(&mut locks.script(&["-nE0"], "echo ran")).await;
@@ -50,23 +56,34 @@ async fn a_busy_lock_is_reported_and_its_holder_named(locks: Locks) {
 
     let shown = locks.status(&["job"]).await;
     let json: Value = locks.status(&["--json", "job"]).await.parse().unwrap();
-    assert_eq!((&json["name"], &json["free"]), (&"job".into(), &false.into()));
+    assert_eq!(
+        (&json["name"], &json["free"]),
+        (&"job".into(), &false.into())
+    );
     let [found] = &json["holders"].as_array().unwrap()[..] else {
         panic!("{json}");
     };
     // MySQL knows no process ids.
     assert!(found["pid"] == holder.id() || found["pid"].is_null() && found["connection"].is_u64());
-    assert!(shown.starts_with("exclusive, ") && found["mode"] == "exclusive", "{shown}");
+    assert!(
+        shown.starts_with("exclusive, ") && found["mode"] == "exclusive",
+        "{shown}"
+    );
 
     let log = File::create(locks.path("log")).unwrap();
     let mut waiter = Child::spawn(locks.script(&["-w", "10m"], "echo ran").stderr(log));
     let said = line_in(&locks.path("log")).await;
-    assert_eq!(said, format!("fenced-lock: waiting for lock \"job\", which is held: {shown}"));
+    assert_eq!(
+        said,
+        format!("fenced-lock: waiting for lock \"job\", which is held: {shown}")
+    );
     assert!(holder.finish().await.success());
     assert_eq!(waiter.recv().await, "ran");
     assert!(waiter.finish().await.success());
     assert_eq!(locks.status(&["job"]).await, "free\n");
-    ran(&mut locks.script(&["-w", "1ns"], "true")).await.success();
+    ran(&mut locks.script(&["-w", "1ns"], "true"))
+        .await
+        .success();
 }
 
 async fn a_period_has_one_successful_run(locks: Locks) {
@@ -78,7 +95,8 @@ async fn a_period_has_one_successful_run(locks: Locks) {
     let mut running = locks.holder(ONCE).await;
     let busy = ran(&mut locks.script(ONCE, "echo again")).await;
     assert_eq!((busy.code, busy.out + &busy.err), (75, String::new()));
-    let mut waiter = Child::spawn(&mut locks.script(&[ONCE, &["-w", "10m"]].concat(), "echo again"));
+    let mut waiter =
+        Child::spawn(&mut locks.script(&[ONCE, &["-w", "10m"]].concat(), "echo again"));
     assert!(running.finish().await.success());
     assert_eq!(waiter.next_line().await, None);
     assert!(waiter.finish().await.success());
@@ -100,7 +118,15 @@ async fn readers_exclude_only_writers(locks: Locks) {
 }
 
 async fn a_name_is_only_text(locks: Locks) {
-    let names = ["two words", "-n", "--", "a\nb", "$(touch x); '`*\\\"", "../..", "ключ"];
+    let names = [
+        "two words",
+        "-n",
+        "--",
+        "a\nb",
+        "$(touch x); '`*\\\"",
+        "../..",
+        "ключ",
+    ];
     for name in names {
         let script = r#"printf %s "$FENCED_LOCK_NAME" >name; exec cat"#;
         let mut run = locks.command("run", &["--", name, "--", "sh", "-c", script]);

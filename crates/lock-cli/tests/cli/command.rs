@@ -27,7 +27,9 @@ async fn one_that_cannot_start_has_the_status_of_a_shell() {
     let locks = Locks::files();
     fs::write(locks.path("text"), "").unwrap();
     for (program, code) in [("no-such-program", 127), ("./text", 126)] {
-        ran(&mut locks.command("run", &["job", "--", program])).await.fails(code, program);
+        ran(&mut locks.command("run", &["job", "--", program]))
+            .await
+            .fails(code, program);
     }
 }
 
@@ -35,11 +37,15 @@ async fn one_that_cannot_start_has_the_status_of_a_shell() {
 async fn arguments_and_paths_need_not_be_utf8() {
     let (locks, odd) = (Locks::at(&[]), OsStr::from_bytes(b"\xff \xfe"));
     let mut run = locks.command("run", &["--dir"]);
-    run.arg(odd).args(["job", "--", "printf", "%s|", "--", "-n", ""]).arg(odd);
+    run.arg(odd)
+        .args(["job", "--", "printf", "%s|", "--", "-n", ""])
+        .arg(odd);
     assert_eq!(output(&mut run).await.stdout, b"--|-n||\xff \xfe|");
     assert!(locks.path("").join(odd).is_dir());
     let mut run = locks.command("run", &["--dir", "locks"]);
-    ran(run.arg(odd).args(["--", "true"])).await.fails(2, "not UTF-8");
+    ran(run.arg(odd).args(["--", "true"]))
+        .await
+        .fails(2, "not UTF-8");
 }
 
 #[tokio::test]
@@ -50,7 +56,11 @@ async fn it_inherits_what_it_would_without_us() {
         let script = show.replace("sh -c", &format!("{prefix} sh -c"));
         let script = script.replace("grep", &format!("{prefix} grep"));
         let mut shell = clean("sh");
-        shell.args(["-c", &format!("trap '' HUP; exec 7</dev/null; {script}"), PROGRAM]);
+        shell.args([
+            "-c",
+            &format!("trap '' HUP; exec 7</dev/null; {script}"),
+            PROGRAM,
+        ]);
         ran(shell.current_dir(locks.path(""))).await.success()
     };
     assert_eq!(seen("\"$0\" run --dir locks job --").await, seen("").await);
@@ -60,14 +70,21 @@ async fn it_inherits_what_it_would_without_us() {
 async fn a_caller_that_ignores_sigchld_still_gets_the_status() {
     let locks = Locks::files();
     let mut run = clean("env");
-    run.args(["--ignore-signal=CHLD", PROGRAM, "run", "--dir"]).arg(locks.path("locks"));
-    assert_eq!(ran(run.args(["job", "--", "sh", "-c", "exit 5"])).await.code, 5);
+    run.args(["--ignore-signal=CHLD", PROGRAM, "run", "--dir"])
+        .arg(locks.path("locks"));
+    assert_eq!(
+        ran(run.args(["job", "--", "sh", "-c", "exit 5"]))
+            .await
+            .code,
+        5
+    );
 }
 
 #[tokio::test]
 async fn a_signal_reaches_it_and_it_tidies_up_under_the_lock() {
     let locks = Locks::files();
-    let script = "trap 'echo told; read -r _; exit 7' HUP INT TERM USR1; sleep 120 & echo ready; wait";
+    let script =
+        "trap 'echo told; read -r _; exit 7' HUP INT TERM USR1; sleep 120 & echo ready; wait";
     for sent in [Signal::TERM, Signal::INT, Signal::HUP, Signal::USR1] {
         // Whoever runs the tests may have some of these ignored.
         let mut run = locks.command("run", &["job", "--", "env", "--default-signal"]);
@@ -107,10 +124,18 @@ async fn closed_streams_cause_no_panic() {
     for (mut command, code) in cases {
         let (_, closed) = io::pipe().unwrap();
         command.stdout(closed.try_clone().unwrap()).stderr(closed);
-        assert_eq!(command.status().await.unwrap().code(), Some(code), "{command:?}");
+        assert_eq!(
+            command.status().await.unwrap().code(),
+            Some(code),
+            "{command:?}"
+        );
     }
     let mut shell = clean("sh");
-    shell.args(["-c", r#""$0" run --dir locks job -- echo lost <&- >&- 2>&-"#, PROGRAM]);
+    shell.args([
+        "-c",
+        r#""$0" run --dir locks job -- echo lost <&- >&- 2>&-"#,
+        PROGRAM,
+    ]);
     ran(shell.current_dir(locks.path(""))).await.success();
     assert_eq!(locks.try_job(&[]).await, 0);
 }
@@ -122,7 +147,9 @@ async fn it_and_the_library_share_locks_and_fences() {
     let lease = library.acquire("job").await.unwrap();
     assert_eq!(locks.try_job(&[]).await, 75);
     lease.release().await.unwrap();
-    let fence = ran(&mut locks.script(&[], "printf $FENCED_LOCK_FENCE")).await.success();
+    let fence = ran(&mut locks.script(&[], "printf $FENCED_LOCK_FENCE"))
+        .await
+        .success();
     let next = library.acquire("job").await.unwrap().fence();
     assert!((lease.fence().get() + 1..next.get()).contains(&fence.parse().unwrap()));
 }
@@ -137,14 +164,29 @@ async fn it_gets_our_variables_unless_they_have_a_password() {
         ("postgres://app:hunter2/@127.0.0.1/app", false),
     ] {
         let mut run = locks.command("run", &["job", "--", "env"]);
-        run.env("FENCED_LOCK_POSTGRES", url).env("FENCED_LOCK_MYSQL", url);
+        run.env("FENCED_LOCK_POSTGRES", url)
+            .env("FENCED_LOCK_MYSQL", url);
         let seen = ran(&mut run).await.success();
-        assert_eq!(seen.matches(url).count(), if passed { 2 } else { 0 }, "{seen}");
+        assert_eq!(
+            seen.matches(url).count(),
+            if passed { 2 } else { 0 },
+            "{seen}"
+        );
     }
 
     let locks = Locks::at(&[]);
-    let inner = [PROGRAM, "run", "inner", "--", "printenv", "FENCED_LOCK_NAME"];
+    let inner = [
+        PROGRAM,
+        "run",
+        "inner",
+        "--",
+        "printenv",
+        "FENCED_LOCK_NAME",
+    ];
     let mut nested = locks.command("run", &["outer", "--"]);
-    nested.args(inner).env("FENCED_LOCK_DIR", "locks").env("FENCED_LOCK_SQLITE", "");
+    nested
+        .args(inner)
+        .env("FENCED_LOCK_DIR", "locks")
+        .env("FENCED_LOCK_SQLITE", "");
     assert_eq!(ran(&mut nested).await.success(), "inner\n");
 }

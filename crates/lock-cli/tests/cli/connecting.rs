@@ -20,8 +20,15 @@ async fn a_server_that_refuses_or_never_answers_is_69() {
     let fails = async |scheme: &str, listens: bool, cause: &str| {
         let socket = TcpSocket::new_v4().unwrap();
         socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
-        let url = format!("{scheme}://app:hunter2@{}/app", socket.local_addr().unwrap());
-        let _open = if listens { Ok(socket.listen(8).unwrap()) } else { Err(socket) };
+        let url = format!(
+            "{scheme}://app:hunter2@{}/app",
+            socket.local_addr().unwrap()
+        );
+        let _open = if listens {
+            Ok(socket.listen(8).unwrap())
+        } else {
+            Err(socket)
+        };
         run_at(&url).await.fails(69, cause);
     };
     tokio::join!(
@@ -44,7 +51,9 @@ async fn certificates() -> Locks {
         [ $(id -u) != 0 ] || chown nobody server.key";
     let files = Locks::at(&[]);
     fs::set_permissions(files.path(""), fs::Permissions::from_mode(0o755)).unwrap();
-    ran(clean("sh").args(["-c", script]).current_dir(files.path(""))).await.success();
+    ran(clean("sh").args(["-c", script]).current_dir(files.path("")))
+        .await
+        .success();
     files
 }
 
@@ -53,7 +62,8 @@ async fn certificates() -> Locks {
 async fn postgres_checks_the_password_and_we_check_its_certificate() {
     let files = certificates().await;
     let path = |name| files.path(name).display().to_string();
-    let rules = "local all all trust\nhost all postgres all trust\nhostssl all app all scram-sha-256\n";
+    let rules =
+        "local all all trust\nhost all postgres all trust\nhostssl all app all scram-sha-256\n";
     fs::write(path("hba"), rules).unwrap();
     let settings = [
         "ssl=on",
@@ -63,7 +73,9 @@ async fn postgres_checks_the_password_and_we_check_its_certificate() {
     ];
     let server = Server::start(Kind::Postgres, &settings).await;
     let database = server.database().await;
-    database.execute("CREATE ROLE app SUPERUSER LOGIN PASSWORD 'hunter2/@'").await;
+    database
+        .execute("CREATE ROLE app SUPERUSER LOGIN PASSWORD 'hunter2/@'")
+        .await;
     let url = |login, ca| {
         let url = database.url_as(login);
         format!("{url}?sslmode=verify-full&sslrootcert={}", path(ca))
@@ -71,10 +83,18 @@ async fn postgres_checks_the_password_and_we_check_its_certificate() {
 
     let right = url("app:hunter2%2F%40", "ca.crt");
     assert_eq!(run_at(&right).await.success(), "ran\n");
-    run_at(&url("app:hunter2", "ca.crt")).await.fails(69, "password authentication failed");
-    run_at(&url("app:hunter2%2F%40", "other.crt")).await.fails(69, "certificate");
-    run_at(&right.replace("127.0.0.1", "localhost")).await.fails(69, "not valid for name");
-    run_at(&right.replace("verify-full", "disable")).await.fails(69, "no encryption");
+    run_at(&url("app:hunter2", "ca.crt"))
+        .await
+        .fails(69, "password authentication failed");
+    run_at(&url("app:hunter2%2F%40", "other.crt"))
+        .await
+        .fails(69, "certificate");
+    run_at(&right.replace("127.0.0.1", "localhost"))
+        .await
+        .fails(69, "not valid for name");
+    run_at(&right.replace("verify-full", "disable"))
+        .await
+        .fails(69, "no encryption");
 }
 
 async fn checks_the_password_and_we_check_its_certificate(kind: Kind, more: &[&str]) {
@@ -92,9 +112,16 @@ async fn checks_the_password_and_we_check_its_certificate(kind: Kind, more: &[&s
         format!("{url}?ssl-mode=verify_identity&ssl-ca={}", path(ca))
     };
 
-    assert_eq!(run_at(&url("app:hunter2", "ca.crt")).await.success(), "ran\n");
-    run_at(&url("app:hunter2x", "ca.crt")).await.fails(69, "Access denied");
-    run_at(&url("app:hunter2", "other.crt")).await.fails(69, "certificate");
+    assert_eq!(
+        run_at(&url("app:hunter2", "ca.crt")).await.success(),
+        "ran\n"
+    );
+    run_at(&url("app:hunter2x", "ca.crt"))
+        .await
+        .fails(69, "Access denied");
+    run_at(&url("app:hunter2", "other.crt"))
+        .await
+        .fails(69, "certificate");
     let plain = database.url_as("plain:hunter2") + "?ssl-mode=disabled";
     assert_eq!(run_at(&plain).await.success(), "ran\n");
 }

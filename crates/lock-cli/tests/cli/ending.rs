@@ -60,7 +60,9 @@ async fn what_is_left_behind_is_first_asked_to_end() {
 #[tokio::test]
 async fn a_nested_run_and_its_family_end_with_the_outer_one() {
     let locks = Locks::files();
-    let inner = [PROGRAM, "run", "--dir", "locks", "inner", "--", "sh", "-c", FAMILY];
+    let inner = [
+        PROGRAM, "run", "--dir", "locks", "inner", "--", "sh", "-c", FAMILY,
+    ];
     let (holder, ids) = family(locks.command("run", &["job", "--"]).args(inner)).await;
     signal(holder.id(), Signal::KILL);
     let _next = locks.holder(&[]).await;
@@ -77,7 +79,10 @@ async fn loses(locks: &Locks, flags: &[&str], lose: impl AsyncFnOnce(&Child, &[u
     assert_eq!(living(&ids), [0; 0]);
     assert_eq!(holder.finish().await.code(), Some(70));
     let said = line_in(&locks.path("log")).await;
-    assert!(said.contains("lock \"job\" was") && said.lines().count() == 1, "{said}");
+    assert!(
+        said.contains("lock \"job\" was") && said.lines().count() == 1,
+        "{said}"
+    );
 }
 
 #[tokio::test]
@@ -92,7 +97,10 @@ async fn a_removed_lock_file_ends_the_family_and_leaves_the_period_open() {
         };
         loses(&locks, flags, remove).await;
     }
-    assert_eq!(ran(&mut locks.script(&once, "echo ran")).await.success(), "ran\n");
+    assert_eq!(
+        ran(&mut locks.script(&once, "echo ran")).await.success(),
+        "ran\n"
+    );
 }
 
 async fn a_lost_connection_ends_the_family(kind: Kind) {
@@ -104,7 +112,10 @@ async fn a_lost_connection_ends_the_family(kind: Kind) {
     proxy.resume();
 
     // A stopped holder cannot act, and the server gives its lock away.
-    for flags in [SHORT, &[SHORT, &["--once-per", "1000y", "-w", "1m"]].concat()] {
+    for flags in [
+        SHORT,
+        &[SHORT, &["--once-per", "1000y", "-w", "1m"]].concat(),
+    ] {
         let stop = async |holder: &Child, ids: &[u32]| {
             holder.stop();
             let mut next = locks.holder(&[]).await;
@@ -132,5 +143,7 @@ async fn a_lost_connection_to_mariadb_ends_the_family() {
 #[ignore = "needs PostgreSQL"]
 async fn a_command_outlasts_the_session_timeout_of_postgres() {
     let locks = Locks::database(&Kind::Postgres.database().await);
-    ran(&mut locks.script(&["--session-timeout", "5"], "sleep 9")).await.success();
+    ran(&mut locks.script(&["--session-timeout", "5"], "sleep 9"))
+        .await
+        .success();
 }

@@ -31,7 +31,9 @@ pub(crate) const FAMILY: &str = r#"
 /// `program`, which sees none of the developer's own settings.
 pub(crate) fn clean(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command
+        .env_clear()
+        .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     command.stdin(Stdio::null()).kill_on_drop(true);
     command
 }
@@ -72,7 +74,11 @@ impl Locks {
 
     pub(crate) fn command(&self, action: &str, args: &[&str]) -> Command {
         let mut command = clean(PROGRAM);
-        command.current_dir(&self.scratch).arg(action).args(&self.flags).args(args);
+        command
+            .current_dir(&self.scratch)
+            .arg(action)
+            .args(&self.flags)
+            .args(args);
         command
     }
 
@@ -89,7 +95,9 @@ impl Locks {
     }
 
     pub(crate) async fn try_job(&self, flags: &[&str]) -> i32 {
-        ran(&mut self.script(&[flags, &["-n"]].concat(), "true")).await.code
+        ran(&mut self.script(&[flags, &["-n"]].concat(), "true"))
+            .await
+            .code
     }
 
     pub(crate) async fn status(&self, args: &[&str]) -> String {

@@ -7,7 +7,10 @@ use std::{
 };
 
 use lock_tests::PATIENCE;
-use rustix::{process::Signal, pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt}};
+use rustix::{
+    process::Signal,
+    pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt},
+};
 use tokio::{process::Child, sync::mpsc, time::timeout};
 
 use crate::support::*;
@@ -30,7 +33,15 @@ impl Terminal {
         let stream = || device.try_clone().unwrap();
         std::os::unix::fs::symlink(PROGRAM, locks.path("fenced-lock")).unwrap();
         let shell = clean("setsid")
-            .args(["--ctty", "env", "--default-signal", "bash", "--norc", "--noediting", "-i"])
+            .args([
+                "--ctty",
+                "env",
+                "--default-signal",
+                "bash",
+                "--norc",
+                "--noediting",
+                "-i",
+            ])
             .envs([("PS1", PROMPT), ("HISTFILE", "")])
             .env("RUN", "./fenced-lock run --dir locks job --")
             .current_dir(locks.path(""))
@@ -40,7 +51,12 @@ impl Terminal {
             .spawn();
         let (shown, screen) = mpsc::unbounded_channel();
         let output = std::io::BufReader::new(keyboard.try_clone().unwrap());
-        thread::spawn(move || output.bytes().map_while(Result::ok).try_for_each(|b| shown.send(b)));
+        thread::spawn(move || {
+            output
+                .bytes()
+                .map_while(Result::ok)
+                .try_for_each(|b| shown.send(b))
+        });
         let mut terminal = Self {
             keyboard,
             screen,
@@ -76,7 +92,12 @@ async fn a_command_reads_the_terminal_and_so_does_the_rest_of_its_pipeline() {
     let mut terminal = Terminal::open(&locks).await;
     let ask = "$RUN sh -c 'test -t 0 -a -t 1 && echo name?; read n </dev/tty; echo hello $n'\n";
     terminal.type_until(ask, "name?").await;
-    assert!(terminal.type_until("you\n", PROMPT).await.contains("hello you"));
+    assert!(
+        terminal
+            .type_until("you\n", PROMPT)
+            .await
+            .contains("hello you")
+    );
 
     let pager = "$RUN yes | { read a; echo more?; read b </dev/tty; echo $a$b; }\n";
     terminal.type_until(pager, "more?").await;
@@ -87,8 +108,12 @@ async fn a_command_reads_the_terminal_and_so_does_the_rest_of_its_pipeline() {
 async fn an_interactive_shell_has_job_control_of_its_own() {
     let locks = Locks::files();
     let mut terminal = Terminal::open(&locks).await;
-    terminal.type_until("PS1='inner> ' $RUN bash --norc --noediting -i\n", "inner> ").await;
-    terminal.type_until("sh -c 'echo ready; exec cat'\n", "ready").await;
+    terminal
+        .type_until("PS1='inner> ' $RUN bash --norc --noediting -i\n", "inner> ")
+        .await;
+    terminal
+        .type_until("sh -c 'echo ready; exec cat'\n", "ready")
+        .await;
     terminal.type_until("\x03", "inner> ").await;
     assert_eq!(locks.try_job(&[]).await, 75);
     terminal.type_until("exit 6\n", PROMPT).await;
@@ -101,7 +126,12 @@ async fn ctrl_c_ends_the_command_and_the_script_around_it() {
     let mut terminal = Terminal::open(&locks).await;
     let script = "bash -c '$RUN sh -c \"echo ready; exec cat\"; echo went on'\n";
     terminal.type_until(script, "ready").await;
-    assert!(!terminal.type_until("\x03", PROMPT).await.contains("went on"));
+    assert!(
+        !terminal
+            .type_until("\x03", PROMPT)
+            .await
+            .contains("went on")
+    );
     assert_eq!(terminal.last_status().await, "130");
 
     let _holder = locks.holder(&["-n"]).await;
@@ -131,9 +161,19 @@ async fn ctrl_z_stops_the_command_with_its_lock_and_fg_resumes_it() {
     let script = "$RUN sh -c 'echo $$ >id; echo ready; read n; echo hello $n'\n";
     terminal.type_until(script, "ready").await;
     let command = line_in(&locks.path("id")).await.trim().parse().unwrap();
-    assert!(terminal.type_until("\x1a", PROMPT).await.contains("Stopped"));
+    assert!(
+        terminal
+            .type_until("\x1a", PROMPT)
+            .await
+            .contains("Stopped")
+    );
     until(async || state(command).unwrap().0 == 'T').await;
     assert_eq!(locks.try_job(&[]).await, 75);
-    assert!(terminal.type_until("fg\nyou\n", PROMPT).await.contains("hello you"));
+    assert!(
+        terminal
+            .type_until("fg\nyou\n", PROMPT)
+            .await
+            .contains("hello you")
+    );
     assert_eq!(terminal.last_status().await, "0");
 }

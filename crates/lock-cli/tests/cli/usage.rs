@@ -21,35 +21,75 @@ async fn bad_usage_is_2() {
         ("run --dir d -w 1e99 job -- true", "expected a time"),
         ("run --dir d -E 256 job -- true", "256"),
         ("run --dir d --once-per 0 job -- true", "must last"),
-        ("run --dir d --once-per 1h -s job -- true", "cannot be used with"),
+        (
+            "run --dir d --once-per 1h -s job -- true",
+            "cannot be used with",
+        ),
         ("run --dir d --namespace n job -- true", "--namespace needs"),
         ("run --dir d --schema s job -- true", "--schema needs"),
         ("run --sqlite :memory: job -- true", "in memory"),
-        ("run --mysql mysql://u:hunter2@127.0.0.1:1/d -s job -- true", "no shared locks"),
+        (
+            "run --mysql mysql://u:hunter2@127.0.0.1:1/d -s job -- true",
+            "no shared locks",
+        ),
         ("status --dir d", "<NAME>"),
         ("status --postgres hunter2 job", "bad URL"),
-        ("status --postgres mysql://u:hunter2@127.0.0.1:1/d job", "postgres://"),
-        ("status --mysql postgres://u:hunter2@127.0.0.1:1/d job", "mysql://"),
-        ("status --postgres postgres://u:hunter2@127.0.0.1:port/d job", "port"),
-        ("status --postgres postgres://u:hunter2@127.0.0.1:1/d?sslmode=on job", "ssl_mode"),
-        ("status --postgres postgres://127.0.0.1:1/hunter2@127.0.0.1/d job", "%2F"),
-        ("status --dir postgres://u:hunter2@127.0.0.1:1/d job", "takes a path"),
-        ("status --sqlite postgres://127.0.0.1:1/d?password=hunter2 job", "takes a path"),
-        ("status job postgres://u:hunter2@127.0.0.1:1/d", "unexpected argument"),
-        ("run -w postgres://u:hunter2@127.0.0.1:1/d job -- true", "expected a time"),
+        (
+            "status --postgres mysql://u:hunter2@127.0.0.1:1/d job",
+            "postgres://",
+        ),
+        (
+            "status --mysql postgres://u:hunter2@127.0.0.1:1/d job",
+            "mysql://",
+        ),
+        (
+            "status --postgres postgres://u:hunter2@127.0.0.1:port/d job",
+            "port",
+        ),
+        (
+            "status --postgres postgres://u:hunter2@127.0.0.1:1/d?sslmode=on job",
+            "ssl_mode",
+        ),
+        (
+            "status --postgres postgres://127.0.0.1:1/hunter2@127.0.0.1/d job",
+            "%2F",
+        ),
+        (
+            "status --dir postgres://u:hunter2@127.0.0.1:1/d job",
+            "takes a path",
+        ),
+        (
+            "status --sqlite postgres://127.0.0.1:1/d?password=hunter2 job",
+            "takes a path",
+        ),
+        (
+            "status job postgres://u:hunter2@127.0.0.1:1/d",
+            "unexpected argument",
+        ),
+        (
+            "run -w postgres://u:hunter2@127.0.0.1:1/d job -- true",
+            "expected a time",
+        ),
     ];
     let locks = Locks::at(&[]);
     for (line, cause) in cases {
         let mut command = clean(PROGRAM);
-        command.args(line.split_whitespace()).current_dir(locks.path(""));
+        command
+            .args(line.split_whitespace())
+            .current_dir(locks.path(""));
         ran(&mut command).await.fails(2, cause);
     }
     for name in ["", &"n".repeat(4097)] {
-        ran(&mut locks.command("run", &["--dir=d", name, "--", "true"])).await.fails(2, "4096");
-        ran(&mut locks.command("status", &["--dir=d", name])).await.fails(2, "4096");
+        ran(&mut locks.command("run", &["--dir=d", name, "--", "true"]))
+            .await
+            .fails(2, "4096");
+        ran(&mut locks.command("status", &["--dir=d", name]))
+            .await
+            .fails(2, "4096");
     }
     let mut both = locks.command("status", &["job"]);
-    both.env("FENCED_LOCK_DIR", "d").env("FENCED_LOCK_SQLITE", "f");
+    both.env("FENCED_LOCK_DIR", "d")
+        .env("FENCED_LOCK_SQLITE", "f");
     ran(&mut both).await.fails(2, "exactly one of");
     assert_eq!(locks.path("").read_dir().unwrap().count(), 0);
 }
@@ -59,8 +99,12 @@ async fn a_place_that_cannot_be_used_is_69() {
     let locks = Locks::at(&[]);
     std::fs::write(locks.path("text"), [b'x'; 200]).unwrap();
     for (flag, cause) in [("--dir=text", "text"), ("--sqlite=text", "not a database")] {
-        ran(&mut locks.script(&[flag], "echo ran")).await.fails(69, cause);
-        ran(&mut locks.command("status", &[flag, "job"])).await.fails(69, cause);
+        ran(&mut locks.script(&[flag], "echo ran"))
+            .await
+            .fails(69, cause);
+        ran(&mut locks.command("status", &[flag, "job"]))
+            .await
+            .fails(69, cause);
     }
 }
 
@@ -86,8 +130,12 @@ async fn a_sqlite_url_is_the_same_as_its_path() {
 async fn help_has_examples_and_no_password() {
     for args in [&["--help"][..], &["run", "--help"], &["status", "-h"]] {
         let mut help = clean(PROGRAM);
-        help.args(args).env("FENCED_LOCK_POSTGRES", "postgres://u:hunter2@127.0.0.1:1/d");
+        help.args(args)
+            .env("FENCED_LOCK_POSTGRES", "postgres://u:hunter2@127.0.0.1:1/d");
         let help = ran(&mut help).await.success();
-        assert!(help.contains("Examples:") && !help.contains("hunter2"), "{help}");
+        assert!(
+            help.contains("Examples:") && !help.contains("hunter2"),
+            "{help}"
+        );
     }
 }

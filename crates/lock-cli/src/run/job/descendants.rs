@@ -25,7 +25,9 @@ impl Descendants {
         // By our id, so that it fails if /proc numbers the processes of another namespace.
         let path = format!("/proc/self/task/{}/children", me.as_raw_nonzero());
         let children = File::open(&path).map_err(|error| {
-            io::Error::other(format!("cannot follow a command's children without {path}: {error}"))
+            io::Error::other(format!(
+                "cannot follow a command's children without {path}: {error}"
+            ))
         })?;
         Ok(Self { children })
     }
@@ -35,7 +37,8 @@ impl Descendants {
         let mut ids = String::new();
         let _ = (self.children.rewind()).and_then(|()| self.children.read_to_string(&mut ids));
         let ids = ids.split_whitespace();
-        ids.filter_map(|id| Pid::from_raw(id.parse().ok()?)).collect()
+        ids.filter_map(|id| Pid::from_raw(id.parse().ok()?))
+            .collect()
     }
 
     /// Hands each child that has ended to `ended`, and says whether any is left.

@@ -48,7 +48,9 @@ impl Guard {
     /// The whole life of the guard's process. It gives 0, which promises that no descendant is left.
     pub(super) fn run(mut self) -> u8 {
         let watched = Descendants::adopt().and_then(|mut descendants| {
-            let watched = self.start().and_then(|command| self.watch(command, &mut descendants));
+            let watched = self
+                .start()
+                .and_then(|command| self.watch(command, &mut descendants));
             descendants.kill_all();
             watched
         });
@@ -84,7 +86,12 @@ impl Guard {
             Err(self.command.exec())
         };
         let Err(error) = exec();
-        say(format_args!("cannot run {:?}: {error}", self.command.get_program()));
+        // `exec` has stopped ignoring SIGPIPE, which must not take the place of the status.
+        let _ = SigSet::all().thread_block();
+        say(format_args!(
+            "cannot run {:?}: {error}",
+            self.command.get_program()
+        ));
         match error.kind() {
             ErrorKind::NotFound => NOT_FOUND,
             _ => CANNOT_RUN,
