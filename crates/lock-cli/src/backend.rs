@@ -1,15 +1,15 @@
 //! Opening the locker of a location.
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{future::pending, pin::Pin, sync::Arc, time::Duration};
 
 use fenced_lock::{
     FileLocker, Inspect, MarkStore, SharedLocker,
-    sql::{Builder, MySqlLocker, PgLocker, SqliteLocker},
+    sql::{Builder, MySqlLocker, PgLocker, SqlLocker, SqliteLocker},
 };
 use sqlx::{
     ConnectOptions, Connection, Database, Pool, pool::PoolOptions, sqlite::SqliteConnectOptions,
 };
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::{failure::Failure, location::Location};
 
@@ -18,12 +18,16 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const ASK_WHY_AFTER: Duration = Duration::from_millis(500);
 /// The pool is needed only at the start and the end, so a long job keeps one connection.
 const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+
+type Close = Pin<Box<dyn Future<Output = ()>>>;
 
 /// One locker, by each of its capabilities.
 pub(crate) struct Backend {
     pub(crate) locks: Arc<dyn MarkStore>,
     pub(crate) inspect: Arc<dyn Inspect>,
     pub(crate) shared: Option<Arc<dyn SharedLocker>>,
+    close: Option<Box<dyn FnOnce() -> Close + Send + Sync>>,
 }
 
 impl Backend {
@@ -36,26 +40,46 @@ impl Backend {
             Location::Sqlite(file) => {
                 let options = SqliteConnectOptions::new().filename(&file);
                 let pool = pool(options.create_if_missing(true), &format!("{file:?}")).await?;
-                Self::with_shared(SqliteLocker::connect(pool).await?)
+                let locks = SqliteLocker::connect(pool.clone()).await?;
+                Self::with_shared(locks.clone()).closing(locks, pool)
             }
             Location::Postgres {
                 server,
                 namespace,
                 schema,
             } => {
-                let mut builder = PgLocker::builder(pool(*server, "PostgreSQL").await?);
+                let pool = pool(*server, "PostgreSQL").await?;
+                let mut builder = PgLocker::builder(pool.clone()).namespace(namespace);
                 if let Some(schema) = schema {
                     builder = builder.schema(schema);
                 }
-                let builder = with_timeout(builder.namespace(namespace), session_timeout);
-                Self::with_shared(builder.connect().await?)
+                let locks = with_timeout(builder, session_timeout).connect().await?;
+                Self::with_shared(locks.clone()).closing(locks, pool)
             }
             Location::MySql { server, namespace } => {
-                let builder = MySqlLocker::builder(pool(*server, "MySQL").await?);
-                let builder = with_timeout(builder.namespace(namespace), session_timeout);
-                Self::exclusive_only(Arc::new(builder.connect().await?))
+                let pool = pool(*server, "MySQL").await?;
+                let builder = MySqlLocker::builder(pool.clone()).namespace(namespace);
+                let locks = with_timeout(builder, session_timeout).connect().await?;
+                Self::exclusive_only(Arc::new(locks.clone())).closing(locks, pool)
             }
         })
+    }
+
+    /// Takes leave of the server, which would otherwise log an aborted connection at every run.
+    pub(crate) async fn close(self) {
+        if let Some(close) = self.close {
+            let _ = timeout(CLOSE_TIMEOUT, close()).await;
+        }
+    }
+
+    fn closing<DB: Database>(mut self, locks: SqlLocker<DB>, pool: Pool<DB>) -> Self {
+        self.close = Some(Box::new(|| {
+            Box::pin(async move {
+                locks.close().await;
+                pool.close().await;
+            })
+        }));
+        self
     }
 
     fn exclusive_only(locks: Arc<impl MarkStore + Inspect + 'static>) -> Self {
@@ -63,6 +87,7 @@ impl Backend {
             inspect: locks.clone(),
             locks,
             shared: None,
+            close: None,
         }
     }
 

@@ -34,7 +34,7 @@ fn act() -> Result<u8, Failure> {
         )),
         Action::Status(args) => runtime.block_on(status::status(args)).map(|()| 0),
     };
-    // A name lookup that hangs must not keep the process.
-    runtime.shutdown_background();
+    // A drop would wait for the runtime's threads, even for a name lookup that hangs.
+    std::mem::forget(runtime);
     outcome
 }

@@ -17,7 +17,9 @@ pub(crate) async fn status(args: StatusArgs) -> Result<(), Failure> {
         }
         location => {
             let backend = Backend::open(location, None).await?;
-            backend.inspect.holders(name).await?
+            let holders = backend.inspect.holders(name).await;
+            backend.close().await;
+            holders?
         }
     };
     let text = if args.json {

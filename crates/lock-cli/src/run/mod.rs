@@ -11,7 +11,12 @@ use fenced_lock::Leases;
 use nix::sys::signal::Signal;
 
 use self::{acquire::Request, signals::Signals};
-use crate::{args::RunArgs, backend::Backend, failure::Failure, location::Location};
+use crate::{
+    args::{RunArgs, Task},
+    backend::Backend,
+    failure::Failure,
+    location::Location,
+};
 
 /// Gives the exit status.
 pub(crate) async fn run(args: RunArgs) -> Result<u8, Failure> {
@@ -32,14 +37,12 @@ pub(crate) async fn run(args: RunArgs) -> Result<u8, Failure> {
         patience: args.patience(),
     };
 
-    let outcome = if let Some(period) = args.once_per {
-        once::run(&request, &task, period).await?
-    } else if let Some(lease) = request.acquire(task.name).await? {
-        Some(lease.run(job::run(&task, &lease, &signals)).await?)
-    } else {
-        None
+    let outcome = match args.once_per {
+        Some(period) => once::run(&request, &task, period).await,
+        None => run_plainly(&request, &task).await,
     };
-    match (outcome, args.conflict_exit_code) {
+    backend.close().await;
+    match (outcome?, args.conflict_exit_code) {
         (Some(status), _) => Ok(pass_on(status)),
         // Those who expect to find the lock busy would get mail from cron every time.
         (None, code) if code == 0 || args.once_per.is_some() => Ok(code),
@@ -48,6 +51,20 @@ pub(crate) async fn run(args: RunArgs) -> Result<u8, Failure> {
             format_args!("lock {:?} is busy", task.name),
         )),
     }
+}
+
+/// Gives `None` if the lock stayed busy.
+async fn run_plainly(
+    request: &Request<'_>,
+    task: &Task<'_>,
+) -> Result<Option<ExitStatus>, Failure> {
+    let Some(lease) = request.acquire(task.name).await? else {
+        return Ok(None);
+    };
+    lease
+        .run(job::run(task, &lease, request.signals))
+        .await
+        .map(Some)
 }
 
 fn pass_on(status: ExitStatus) -> u8 {

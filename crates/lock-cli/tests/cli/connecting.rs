@@ -137,3 +137,18 @@ async fn mariadb_checks_the_password_and_we_check_its_certificate() {
 async fn mysql_checks_the_password_and_we_check_its_certificate() {
     checks_the_password_and_we_check_its_certificate(Kind::MySql, &["tls-version=TLSv1.3"]).await;
 }
+
+#[tokio::test]
+#[ignore = "needs MariaDB"]
+async fn mariadb_sees_no_aborted_connection() {
+    let server = Server::start(Kind::MariaDb, &[]).await;
+    let database = server.database().await;
+    let locks = Locks::database(&database);
+    let mut holder = locks.holder(&["--once-per", "1h"]).await;
+    locks.status(&["job"]).await;
+    assert_eq!(locks.try_job(&[]).await, 75);
+    assert!(holder.finish().await.success());
+    let mut count = database.client();
+    count.args(["-e", "SHOW GLOBAL STATUS LIKE 'Aborted_clients'"]);
+    assert_eq!(ran(&mut count).await.success(), "Aborted_clients\t0\n");
+}

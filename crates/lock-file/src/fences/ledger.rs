@@ -44,8 +44,11 @@ impl Ledger {
             ahead: (0, Instant::now()),
         };
         ledger.update(|ledger| ledger.state.lifted(floor.max(Fence::from_clock().get())))?;
-        // Whoever created it may have died before doing so.
-        parent.sync()?;
+        // Whoever created it may have died before doing so. Only a reservation leaves the counter
+        // below the ceiling, and whoever made that had passed this point.
+        if state.counter == state.ceiling {
+            parent.sync()?;
+        }
         Ok(ledger)
     }
 
