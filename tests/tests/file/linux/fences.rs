@@ -3,6 +3,7 @@
 use std::fs;
 
 use lock_core::{Fence, Lease, LockError, Loss};
+use lock_tests::child::Child;
 
 use super::support::*;
 
@@ -113,6 +114,17 @@ async fn grants_share_their_syncs_whatever_the_clock_says() {
         }
         assert!((1..50).contains(&syncs), "{clock}: {syncs} syncs");
     }
+}
+
+#[tokio::test]
+async fn opening_syncs_the_directory_until_a_fence_has_been_reserved() {
+    let sandbox = Sandbox::new();
+    let locks = sandbox.locker().await;
+    sandbox.fault("reported-sync", true);
+    let first_line = async || Child::spawn(&mut sandbox.faulty_command()).recv().await;
+    assert_eq!(first_line().await, "sync");
+    cycle(&locks, "job", 1).await;
+    assert_eq!(first_line().await, "ok");
 }
 
 #[tokio::test]

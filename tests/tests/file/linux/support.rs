@@ -33,13 +33,18 @@ impl Sandbox {
 
     /// A worker that suffers the faults that [`fault`](Self::fault) turns on.
     pub(crate) async fn faulty_worker(&self) -> Child {
+        opened(&mut self.faulty_command()).await
+    }
+
+    pub(crate) fn faulty_command(&self) -> tokio::process::Command {
         let library = self.root.join("faults.so");
         if !library.exists() {
             let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/file/linux/faults.c");
             run("cc", &[&"-shared", &"-fPIC", &source, &"-o", &library]);
         }
         let mut command = self.command();
-        opened(command.env("LD_PRELOAD", library).env("FAULTS", &self.root)).await
+        command.env("LD_PRELOAD", library).env("FAULTS", &self.root);
+        command
     }
 
     /// Switches one of the faults of `faults.c`.
