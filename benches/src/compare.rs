@@ -28,6 +28,7 @@ fn main() {
         eprintln!("there is no section {unknown:?}; choose from {names:?}");
         std::process::exit(2);
     }
+    harness::subscribe();
     for (name, run) in SECTIONS {
         if wanted.is_empty() || wanted.iter().any(|arg| arg == name) {
             run();

@@ -1,11 +1,14 @@
 //! Interleaved measurement, and the tables that show it.
 
 use std::{
+    io::sink,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use lock_core::backend::Events;
 use tokio::{runtime::Runtime, task::JoinSet};
+use tracing::Level;
 
 /// One row of a table: our time for a job beside others' times for the same job.
 pub(crate) struct Cell<'a> {
@@ -125,6 +128,16 @@ pub(crate) fn time(nanos: f64) -> String {
 pub(crate) fn median(mut samples: Vec<f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
     samples[samples.len() / 2]
+}
+
+/// Installs a subscriber at INFO, as every service has one, and refuses to measure with `metrics`.
+pub(crate) fn subscribe() {
+    let subscriber = tracing_subscriber::fmt().with_max_level(Level::INFO);
+    subscriber.with_writer(sink).init();
+    assert!(
+        !Events::debug_wanted(),
+        "build without the feature `metrics`"
+    );
 }
 
 /// A runtime with two worker threads.

@@ -159,17 +159,12 @@ pub(crate) fn run() {
     for (label, load) in &loads {
         measure(&runtime, &plain, label, Way::Acquire, load, 8);
     }
-    // A subscriber is never quite gone again, so these come last.
-    for (level, ways) in [(Level::INFO, &WAYS[..1]), (Level::DEBUG, &WAYS)] {
-        let runtime = traced(level);
-        let backends = runtime.block_on(backends(scratch.path()));
-        table(
-            &format!("Names of 8 bytes, with a subscriber at {level}"),
-            &columns,
-        );
-        for (label, way) in ways {
-            measure(&runtime, &backends, label, *way, &one_name(8), 8);
-        }
+    // A subscriber is never quite gone again, so this comes last.
+    let runtime = traced(Level::DEBUG);
+    let backends = runtime.block_on(backends(scratch.path()));
+    table("Names of 8 bytes, with a subscriber at DEBUG", &columns);
+    for (label, way) in &WAYS {
+        measure(&runtime, &backends, label, *way, &one_name(8), 8);
     }
 }
 

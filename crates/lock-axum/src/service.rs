@@ -123,10 +123,11 @@ where
                         }
                         None => handler.right_future(),
                     };
-                    let rest = finish(handler, hold, layer.tracker.clone());
+                    // Boxed, or its timers would be copied at each step of a spawn.
+                    let rest = Box::pin(finish(handler, hold, layer.tracker.clone()));
                     if stacked {
                         // The outer layer has a task for this, and stops the handler by a drop.
-                        Box::pin(rest).await
+                        rest.await
                     } else {
                         // Nothing that happens to this future can now stop or stall the handler.
                         spawn(layer.tracker.as_ref(), rest)

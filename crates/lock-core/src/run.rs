@@ -35,7 +35,8 @@ pub(crate) async fn run_under<T, E: From<LockError>>(
         // Work that never waits needs no timer.
         match poll_immediate(&mut work).await {
             Some(outcome) => Ok(outcome),
-            None => while_all_held(leases, work).await,
+            // Boxed, to keep the timers out of the future of every call.
+            None => Box::pin(while_all_held(leases, work)).await,
         }
     };
     let (error, released) = match outcome {
@@ -61,15 +62,24 @@ pub(crate) async fn run_under<T, E: From<LockError>>(
 ///
 /// Dropping the future drops the work and stops the renewal.
 pub async fn while_held<T>(lease: &dyn Lease, work: impl Future<Output = T>) -> Result<T> {
-    while_all_held(&[lease], work).await
+    until_loss(&[lease], unconstrained(until_lost(lease)), work).await
 }
 
 async fn while_all_held<T>(leases: &[&dyn Lease], work: impl Future<Output = T>) -> Result<T> {
-    let mut work = pin!(work);
-    let mut renewals = Together::default();
-    for lease in leases {
-        renewals.push(until_lost(*lease));
+    if let [lease] = leases {
+        return while_held(*lease, work).await;
     }
+    let mut renewals = Together::from_iter(leases.iter().map(|lease| until_lost(*lease)));
+    until_loss(leases, renewals.first(), work).await
+}
+
+/// Runs `work` until `loss`, which renews `leases`, resolves.
+async fn until_loss<T>(
+    leases: &[&dyn Lease],
+    loss: impl Future<Output = LockError>,
+    work: impl Future<Output = T>,
+) -> Result<T> {
+    let mut work = pin!(work);
     let mut deadline = earliest_deadline(leases);
     // A task that stalled past a deadline can be polled before the timer has fired.
     let work = poll_fn(|cx| {
@@ -84,7 +94,7 @@ async fn while_all_held<T>(leases: &[&dyn Lease], work: impl Future<Output = T>)
     });
     tokio::select! {
         biased;
-        loss = renewals.first() => Err(loss),
+        loss = loss => Err(loss),
         outcome = work => Ok(outcome),
     }
 }

@@ -76,11 +76,13 @@ impl LocalLease {
         Owner::new(self.fence.get(), self.mode)
     }
 
+    #[inline]
     fn expiry(&self) -> Option<Tick> {
         Some(self.deadline.load(Relaxed)).filter(|deadline| *deadline != NEVER)
     }
 
     /// The time, unless it makes no difference to this lease.
+    #[inline]
     fn now(&self) -> Tick {
         if self.expiry().is_some() || Events::debug_wanted() {
             self.shard.clock.now()
@@ -118,9 +120,8 @@ impl LocalLease {
 
     fn end(&self) -> Result<(), Loss> {
         self.apply(|table, now, effects| {
-            table.held(self.key(), self.owner(), now, effects)?;
+            table.release(self.key(), self.owner(), now, effects)?;
             self.state.store(RELEASED, Relaxed);
-            table.leave(self.key(), self.owner(), || now, effects);
             Some(())
         })
     }
@@ -200,11 +201,16 @@ impl Drop for LocalLease {
         if self.state.load(Relaxed) != HELD {
             return;
         }
-        // Only an event needs to know whether the deadline had passed, which costs a clock read.
-        if Events::warn_wanted() {
+        if Events::debug_wanted() {
+            let _ = self.end();
+            return;
+        }
+        // Only the warning needs to know whether the deadline has passed, which costs a clock read.
+        let now = Events::warn_wanted().then(|| self.now());
+        if now.is_some_and(|now| now >= self.deadline.load(Relaxed)) {
             let _ = self.end();
         } else {
-            self.shard.leave(self.key(), self.owner());
+            self.shard.leave(self.key(), self.owner(), now);
         }
     }
 }

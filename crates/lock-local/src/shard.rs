@@ -53,11 +53,16 @@ impl Shard {
         result
     }
 
-    /// See [`Table::leave`].
+    /// See [`Table::leave`]. `now` is the time, if the caller has read it.
     #[inline(always)]
-    pub(crate) fn leave(&self, key: Key, owner: Owner) {
+    pub(crate) fn leave(&self, key: Key, owner: Owner, now: Option<Tick>) {
         self.apply(key, |table, effects| {
-            table.leave(key, owner, || self.clock.now(), effects);
+            table.leave(
+                key,
+                owner,
+                || now.unwrap_or_else(|| self.clock.now()),
+                effects,
+            );
         });
     }
 
@@ -77,7 +82,7 @@ impl Shard {
             watchers.notify_waiters();
         }
         if let Some(waiter) = effects.waiter {
-            waiter.notify_one();
+            waiter.wake();
         }
         if let Some(more) = effects.more {
             self.carry_out_more(name, more, effects.taken);
@@ -91,7 +96,7 @@ impl Shard {
             watchers.notify_waiters();
         }
         for waiter in more.waiters {
-            waiter.notify_one();
+            waiter.wake();
         }
         // Last, so that a subscriber that panics costs nobody a wake-up.
         for fence in more.expired {

@@ -10,7 +10,10 @@
 //! 4. A name with waiters has a timer, at or before its first deadline. Other names are swept lazily,
 //!    so that an uncontended grant sets no timer.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    task::Waker,
+};
 
 use compact_str::CompactString;
 use lock_core::Fence;
@@ -20,7 +23,7 @@ use crate::{
     entries::Entries,
     entry::{Entry, Key},
     owner::{FIRST_TICKET, Mode, NEVER, Owner, Tick},
-    sync::{Arc, Hasher, Notify},
+    sync::Hasher,
 };
 
 /// A name won: its fence, and its lifetime.
@@ -29,13 +32,6 @@ pub(crate) struct Grant {
     pub(crate) fence: Fence,
     pub(crate) at: Tick,
     pub(crate) deadline: Tick,
-}
-
-/// A place in a queue.
-pub(crate) struct Place {
-    pub(crate) ticket: Owner,
-    /// Given when the name is handed to this ticket.
-    pub(crate) signal: Arc<Notify>,
 }
 
 // The fields that every grant touches come first, to share a cache line with the mutex.
@@ -130,18 +126,44 @@ impl Table {
         grant
     }
 
-    /// Joins the queue of a name that `take` has just refused.
-    pub(crate) fn enqueue(&mut self, key: Key, mode: Mode, effects: &mut Effects) -> Place {
-        let signal = Arc::new(Notify::new());
+    /// Joins the queue of a name that `take` has just refused, and gives the ticket.
+    pub(crate) fn enqueue(
+        &mut self,
+        key: Key,
+        mode: Mode,
+        waker: &Waker,
+        effects: &mut Effects,
+    ) -> Owner {
         let ticket = Owner::new(self.next_ticket, mode);
         self.next_ticket += 1;
         if let Some(entry) = self.entry(key) {
-            entry.audience().queue.insert(ticket, Arc::clone(&signal));
+            entry.audience().queue.insert(ticket, waker.clone());
         }
         if let Some(deadline) = self.set_timer(key) {
             self.call_reaper(deadline, effects);
         }
-        Place { ticket, signal }
+        ticket
+    }
+
+    /// Frees the name, if `owner` still has it.
+    #[inline(always)]
+    pub(crate) fn release(
+        &mut self,
+        key: Key,
+        owner: Owner,
+        now: Tick,
+        effects: &mut Effects,
+    ) -> Option<()> {
+        // No other owner's deadline comes before the first's.
+        if self
+            .entries
+            .owned(key, owner)
+            .is_none_or(|entry| entry.deadline <= now)
+        {
+            self.held(key, owner, now, effects)?;
+        }
+        self.leave(key, owner, || now, effects);
+        Some(())
     }
 
     /// Gives up whatever `owner` has, the name or a place in its queue, and lets in the waiters that
@@ -183,9 +205,9 @@ impl Table {
         if owner.is_shared() && entry.promote_reader().is_some() {
             return;
         }
-        if let Some((ticket, signal)) = entry.audience().queue.pop_first() {
+        if let Some((ticket, waker)) = entry.audience().queue.pop_first() {
             (entry.owner, entry.deadline) = (ticket, lifetime());
-            effects.wake_waiter(signal);
+            effects.wake_waiter(waker);
             effects.taken = true;
             return admit_readers(entry, lifetime, effects);
         }
@@ -196,7 +218,6 @@ impl Table {
     }
 
     /// The entry, if `owner` still has the name.
-    #[inline(always)]
     pub(crate) fn held(
         &mut self,
         key: Key,
@@ -346,8 +367,8 @@ fn admit_readers(entry: &mut Entry, lifetime: impl Fn() -> Tick, effects: &mut E
         && let Some(head) = entry.audience().queue.first_entry()
         && head.key().is_shared()
     {
-        let (ticket, signal) = head.remove_entry();
+        let (ticket, waker) = head.remove_entry();
         entry.add_reader(ticket, *deadline.get_or_insert_with(&lifetime));
-        effects.wake_waiter(signal);
+        effects.wake_waiter(waker);
     }
 }
