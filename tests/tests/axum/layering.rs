@@ -3,6 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::{
+    Router,
+    body::Body,
     extract::{Path, Request, State},
     middleware::{Next, from_fn},
     routing::get,
@@ -11,6 +13,7 @@ use futures_util::FutureExt;
 use lock_axum::{LockLayer, Locked};
 use tokio::task::yield_now;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tower_service::Service;
 use tracing::{Instrument, Span, info_span};
 
 use crate::{
@@ -122,4 +125,15 @@ async fn a_shutdown_can_wait_for_a_handler_whose_client_left(backend: Backend) {
     handler.respond("done");
     soon(tracker.wait()).await;
     assert!(backend.is_free().await);
+}
+
+/// A server can stop polling a request, as hyper does while a client reads nothing.
+#[tokio::test]
+async fn a_request_that_is_no_longer_polled_does_not_stall_its_handler() {
+    let (backend, (route, mut script)) = (Backend::local(), Script::route());
+    let mut app = Router::new().route("/{id}", route.route_layer(backend.layer()));
+    let mut reply = app.call(Request::builder().uri("/7").body(Body::empty()).unwrap());
+    assert!((&mut reply).now_or_never().is_none());
+    script.next().await.respond("done");
+    drop(backend.take().await);
 }

@@ -6,11 +6,14 @@ use std::sync::{
 };
 
 use futures_util::{FutureExt, future::poll_immediate};
-use lock_core::{Lease, Mode};
+use lock_core::{Deadliner, Inspect, Lease, Mode};
 use lock_local::NameQueue;
-use tokio::task::yield_now;
+use tokio::{
+    task::yield_now,
+    time::{Instant, advance},
+};
 
-use crate::locker;
+use crate::{TTL, locker};
 
 #[tokio::test(start_paused = true)]
 async fn a_reader_that_leaves_wakes_only_its_own_watcher() {
@@ -77,4 +80,28 @@ async fn a_name_queue_serves_readers_and_writers_in_order() {
     drop(writer);
     drop(late.await.unwrap());
     assert!(queue.try_enter("a").unwrap().is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_of_a_crowd_of_readers_ends_at_its_own_deadline() {
+    let (locker, step) = (locker(), TTL / 1000);
+    let mut readers = Vec::new();
+    for _ in 0..300 {
+        readers.push(locker.acquire_shared("a").await.unwrap());
+        advance(step).await;
+    }
+    // From the back, so that deadlines are no longer in the order of the grants.
+    for reader in readers.iter().rev().step_by(3) {
+        reader.extend().await.unwrap();
+        advance(step).await;
+    }
+    readers.retain(|reader| !reader.fence().get().is_multiple_of(7));
+    readers.sort_by_key(Deadliner::deadline);
+    for (index, reader) in readers.iter().enumerate() {
+        advance(reader.deadline() - Instant::now()).await;
+        reader.extend().await.unwrap_err();
+        let left = locker.holders("a").await.unwrap().len();
+        assert_eq!(left, readers.len() - index - 1);
+    }
+    assert!(locker.try_acquire("a").await.unwrap().is_some());
 }

@@ -1,13 +1,16 @@
 //! When exactly waiters get their turn.
 
-use std::{cell::Cell, time::Duration};
+use std::{cell::Cell, sync::Arc, task::Context, time::Duration};
 
-use futures_util::future::poll_immediate;
+use futures_util::{
+    future::poll_immediate,
+    task::{ArcWake, waker},
+};
 use lock_core::{Deadliner, Lease};
-use lock_local::NameQueue;
+use lock_local::{LocalLease, LocalLocker, NameQueue};
 use tokio::{
     task::{coop, yield_now},
-    time::{Instant, advance, sleep},
+    time::{Instant, advance, sleep, timeout},
 };
 
 use crate::{TTL, acquire, locker, queue};
@@ -86,4 +89,41 @@ async fn a_name_queue_reports_only_a_real_wait() {
     assert!(queue.try_enter("a").unwrap().is_none());
     drop(next.await.unwrap());
     assert_eq!(waits.get(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_that_moves_to_another_task_is_woken_there() {
+    let (locker, start) = (locker(), Instant::now());
+    let holder = locker.acquire("a").await.unwrap();
+    let waiter = tokio::spawn(queue(&locker, "a").await);
+    yield_now().await;
+    drop(holder);
+    let _lease = timeout(TTL / 2, waiter).await.unwrap().unwrap();
+    assert_eq!(start.elapsed(), Duration::ZERO);
+}
+
+#[tokio::test]
+async fn a_waker_may_own_a_lease_on_the_name_that_it_waits_for() {
+    struct Owns(#[expect(dead_code, reason = "only its drop matters")] LocalLease);
+    impl ArcWake for Owns {
+        fn wake_by_ref(_: &Arc<Self>) {}
+    }
+
+    for is_replaced in [false, true] {
+        let locker = LocalLocker::without_expiry();
+        let owner = waker(Arc::new(Owns(locker.acquire("a").await.unwrap())));
+        let mut waiter = acquire(&locker, "a");
+        assert!(
+            waiter
+                .as_mut()
+                .poll(&mut Context::from_waker(&owner))
+                .is_pending()
+        );
+        drop(owner);
+        if is_replaced {
+            assert!(poll_immediate(&mut waiter).await.is_none());
+        }
+        drop(waiter);
+        assert!(locker.try_acquire("a").await.unwrap().is_some());
+    }
 }
