@@ -130,6 +130,7 @@ where
                         rest.await
                     } else {
                         // Nothing that happens to this future can now stop or stall the handler.
+                        // A spawn at its drop would not do: a server can keep it and not poll it.
                         spawn(layer.tracker.as_ref(), rest)
                             .await
                             .unwrap_or_else(aborted)
