@@ -109,10 +109,15 @@ async fn a_waiter_that_leaves_makes_room_for_another(backend: Backend) {
     let layer = backend.layer().wait(Duration::MAX).max_waiters(1);
     let app = App::serve(routing::post("done").route_layer(layer)).await;
     let (held, connection) = (backend.take().await, app.http2().await);
-    let (mut stream, _reply) = connection.start(post("7"), true);
-    app.until_in_flight(1).await;
-    connection.fetch("7").await.assert_rejected(409);
-    stream.send_reset(Reason::CANCEL);
+    // Either can be the first to reach the layer, and so the one that waits.
+    let [(first, first_reply), (second, second_reply)] =
+        [(); 2].map(|()| connection.start(post("7"), true));
+    let (refused, mut waiting) = tokio::select! {
+        reply = first_reply => (reply, second),
+        reply = second_reply => (reply, first),
+    };
+    refused.assert_rejected(409);
+    waiting.send_reset(Reason::CANCEL);
     app.until_in_flight(0).await;
     let reply = connection.fetch("7");
     app.until_in_flight(1).await;
