@@ -17,6 +17,14 @@ impl Error {
     pub fn is_row_locked(&self) -> bool {
         matches!(self, Self::Sqlx(error) if is_row_locked(error))
     }
+
+    /// Converts it to a callback's own error type.
+    pub(crate) fn unpack<E: From<LockError> + From<sqlx::Error>>(self) -> E {
+        match self {
+            Self::Lock(error) => error.into(),
+            Self::Sqlx(error) => error.into(),
+        }
+    }
 }
 
 impl From<sqlx::Error> for Error {

@@ -58,15 +58,11 @@ impl Own {
     }
 }
 
-/// Statements that draw a fence if `@won` is true, and give the row for [`fence`].
-fn draw() -> String {
-    format!("{DRAW} AND @won; SELECT ROW_COUNT(), LAST_INSERT_ID()")
-}
-
-fn fence(rows: &Rows, row: usize) -> Result<Fence, Fault> {
-    let fence = Fence::try_from(rows.int(row, 1)?)
+/// Reads `ROW_COUNT()` and `LAST_INSERT_ID()` after a draw, from `column` on.
+fn fence(rows: &Rows, row: usize, column: usize) -> Result<Fence, Fault> {
+    let fence = Fence::try_from(rows.int(row, column + 1)?)
         .ok()
-        .filter(|_| rows.is_true(row, 0));
+        .filter(|_| rows.is_true(row, column));
     fence.ok_or_else(|| Fault::broken("the table fenced_lock_state has lost its row"))
 }
 
@@ -77,51 +73,49 @@ impl Connection for Own {
     }
 
     async fn batch(&mut self, batch: &Batch) -> Result<Reply, Fault> {
-        let status = format!(
-            "SELECT CONNECTION_ID(), {IS_READ_ONLY}, {}",
-            release(&batch.free)
+        let (status, freed) = (
+            format!("SELECT CONNECTION_ID(), {IS_READ_ONLY}"),
+            release(&batch.free),
         );
-        // Releases and heartbeats need none of our tables, and so go on whatever happens to those.
-        let sql = if batch.take.is_empty() && !batch.draw {
-            status
+        let only_frees = batch.take.is_empty() && !batch.draw;
+        let sql = if only_frees {
+            // Releases and heartbeats need none of our tables, and so go on whatever happens to those.
+            format!("{status}, {freed}")
+        } else if batch.take.is_empty() && batch.free.is_empty() {
+            format!("{DRAW}; {status}, NULL, NULL, ROW_COUNT(), LAST_INSERT_ID()")
         } else {
-            let tries = digits(&batch.take, |key| format!("GET_LOCK({key}, 0)"));
-            let won = if batch.draw {
-                "1"
-            } else {
-                "INSTR(@tried, '1')"
-            };
             format!(
-                "SET @tried = {tries}; SET @won = {won}; {status}, @tried; {}",
-                draw()
+                "SET @freed = {freed}, @tried = {}; {DRAW} AND ({} OR INSTR(@tried, '1'));
+                 {status}, @freed, @tried, ROW_COUNT(), LAST_INSERT_ID()",
+                digits(&batch.take, |key| format!("GET_LOCK({key}, 0)")),
+                batch.draw
             )
         };
-        let (began, fetched) = (Instant::now(), fetch(&mut self.conn, sql).await);
-        let (rows, error) = match fetched {
-            Ok(rows) => (rows, None),
-            Err(Unfinished { rows, error }) if rows.len() > 0 => (rows, Some(error)),
-            Err(unfinished) => return Err(unfinished.error.into()),
-        };
-        self.check_status(&rows, 0)?;
-        if successes(rows.text(0, 2)).contains(&false) {
-            return Err(Fault::lost_lock());
-        }
-        // NULL is an interrupted try, which says nothing of the lock.
-        let interrupted = rows.text(0, 3).is_some_and(|tried| tried.contains('2'));
-        let answer = match error {
-            Some(error) => self.refusal(error)?,
-            None if interrupted => Answer::Delayed(Fault::broken("GET_LOCK was interrupted")),
-            None => {
-                let won = successes(rows.text(0, 3));
-                let fence = (batch.draw || won.contains(&true)).then(|| fence(&rows, 1));
-                return Ok(Reply::at_once(won, fence.transpose()?));
+        let began = Instant::now();
+        let answer = match query(&mut self.conn, sql).await {
+            Ok(rows) => {
+                self.check_status(&rows, 0)?;
+                if successes(rows.text(0, 2)).contains(&false) {
+                    return Err(Fault::lost_lock());
+                }
+                // NULL is an interrupted try, which says nothing of the lock.
+                if !rows.text(0, 3).is_some_and(|tried| tried.contains('2')) {
+                    let won = successes(rows.text(0, 3));
+                    let fence = (batch.draw || won.contains(&true)).then(|| fence(&rows, 0, 4));
+                    return Ok(Reply::at_once(won, fence.transpose()?));
+                }
+                Answer::Delayed(Fault::broken("GET_LOCK was interrupted"))
             }
+            Err(error) if only_frees => return Err(error.into()),
+            Err(error) => self.refusal(error)?,
         };
         if matches!(answer, Answer::Delayed(_)) {
             sleep(DELAY).await;
         }
-        let took = began.elapsed();
-        query(&mut self.conn, format!("DO {}", release(&batch.take))).await?;
+        // A statement that fails keeps what it had locked, and may not have freed the rest.
+        let (took, undo) = (began.elapsed(), release(&batch.take));
+        let rows = query(&mut self.conn, format!("{status}, {undo}, {freed}")).await?;
+        self.check_status(&rows, 0)?;
         Ok(Reply { answer, took })
     }
 
@@ -130,10 +124,9 @@ impl Connection for Own {
             "SET @began = UTC_TIMESTAMP(6), @marked = GET_LOCK('{token}', 0); {};
              SET @won = IS_USED_LOCK({}) <=> CONNECTION_ID(), @marked = RELEASE_LOCK('{token}');
              SELECT CONNECTION_ID(), {IS_READ_ONLY}, @won, TIMESTAMPDIFF(MICROSECOND, @began, UTC_TIMESTAMP(6));
-             {}",
+             {DRAW} AND @won; SELECT ROW_COUNT(), LAST_INSERT_ID()",
             sql::wait(self.flavour, key, limit),
             spell(key),
-            draw()
         );
         let (began, fetched) = (Instant::now(), fetch(&mut self.conn, wait).await);
         let (rows, is_drawn) = match fetched {
@@ -159,7 +152,7 @@ impl Connection for Own {
         };
         self.check_status(&rows, 1)?;
         let won = rows.is_true(1, 2);
-        let fence = (won && is_drawn).then(|| fence(&rows, 2)).transpose()?;
+        let fence = (won && is_drawn).then(|| fence(&rows, 2, 0)).transpose()?;
         let took = Duration::from_micros(rows.int(1, 3)?.try_into().unwrap_or_default());
         Ok(Reply {
             took,

@@ -76,15 +76,18 @@ impl LockSql<MySql> for MyScopes {
         format!("DO GET_LOCK('{scope}', 0);")
     }
 
-    fn begin(&self) -> String {
+    fn begin(&self, mark: Option<Token>) -> String {
         // If a deadlock ends the transaction, what follows must not commit piecemeal, and the
         // savepoint's absence shows at the end. If a drop ends it, later writes must fail.
-        format!(
-            "SET SESSION autocommit = 0, {}_read_only = 1; SET TRANSACTION ISOLATION LEVEL {};
+        // The `SET` takes the mark in passing, and its `@@` is for the next transaction alone.
+        let off = mark.map(|token| format!("0 * IFNULL(GET_LOCK('{token}', 0), 0)"));
+        self.flavour.block(format!(
+            "SET @@{tx}_isolation = '{}', SESSION autocommit = {}, SESSION {tx}_read_only = 1;
              START TRANSACTION READ WRITE; SAVEPOINT fenced_lock_whole",
-            self.flavour.tx(),
-            self.isolation.sql()
-        )
+            self.isolation.sql().replace(' ', "-"),
+            off.as_deref().unwrap_or("0"),
+            tx = self.flavour.tx(),
+        ))
     }
 
     fn after_rollback(&self, scope: Option<Token>) -> Option<String> {
@@ -258,12 +261,12 @@ impl LockSql<MySql> for MyScopes {
         } else {
             "; COMMIT AND NO CHAIN NO RELEASE"
         };
-        format!(
+        self.flavour.block(format!(
             "RELEASE SAVEPOINT fenced_lock_whole; SET SESSION {}_read_only = COALESCE({lost}'OFF'){commit}; DO {}, {}",
             self.flavour.tx(),
             release(own),
             unmark(scope).as_deref().unwrap_or("0")
-        )
+        ))
     }
 
     fn spell(&self, key: Key) -> String {

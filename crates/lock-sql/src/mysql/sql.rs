@@ -32,6 +32,14 @@ impl Flavour {
             Self::MariaDb => "tx",
         }
     }
+
+    /// Runs `statements` as one where that is possible, which spares each an answer of its own.
+    pub(super) fn block(self, statements: String) -> String {
+        match self {
+            Self::MySql => statements,
+            Self::MariaDb => format!("BEGIN NOT ATOMIC {statements}; END"),
+        }
+    }
 }
 
 pub(super) fn fetch(

@@ -37,7 +37,8 @@ pub(crate) trait Locks<DB: Database>: Send + Sync {
         String::new()
     }
 
-    fn begin(&self) -> String;
+    /// If it `marks`, it stands in for [`mark`](Self::mark).
+    fn begin(&self, marks: bool) -> String;
 
     /// Undoes the settings of [`begin`](Self::begin) after a rollback.
     fn after_rollback(&self, is_whole: bool) -> Option<String>;

@@ -38,10 +38,8 @@ impl<DB: Database> Level<'_, DB> {
                 // This drops a statement half-way, and so gives up the connection.
                 error = fencing.lapsed(&clock) => return Err(error.into()),
             };
-            match begun {
-                Ok(()) => {}
-                Err(Error::Lock(error)) => break 'failed error.into(),
-                Err(Error::Sqlx(error)) => break 'failed error.into(),
+            if let Err(error) = begun {
+                break 'failed error.unpack();
             }
             let outcome = work(open.0.inner(Kind::Transaction)).await;
             // sqlx stops counting the transaction if the work dropped a `begin` of its own half-way.
@@ -56,8 +54,7 @@ impl<DB: Database> Level<'_, DB> {
             tried_commit = true;
             match open.0.scope.commit(first_own, is_whole).await {
                 Ok(()) => drop(open),
-                Err(Error::Lock(error)) => break 'failed error.into(),
-                Err(Error::Sqlx(error)) => break 'failed error.into(),
+                Err(error) => break 'failed error.unpack(),
             }
             // The pool sends what the commit left queued. A session must, before it falls idle.
             let flush = async |scope: &mut Scope<DB>| ping::<DB>(&mut scope.conn).await;
@@ -137,15 +134,12 @@ impl<DB: Database> Level<'_, DB> {
 
 impl<DB: Database> Scope<DB> {
     async fn begin(&mut self, fencing: &Fencing<'_>, is_whole: bool) -> Result<(), Error> {
-        let mut mark = if is_whole {
-            self.locks.mark()
-        } else {
-            String::new()
-        };
+        let mut marks = is_whole;
         for record in fencing.records(self.locks.dialect()) {
-            self.query(std::mem::take(&mut mark) + &record).await?;
+            let mark = std::mem::take(&mut marks).then(|| self.locks.mark());
+            self.query(mark.unwrap_or_default() + &record).await?;
         }
-        begin::<DB>(&mut self.conn, mark + &self.locks.begin()).await?;
+        begin::<DB>(&mut self.conn, self.locks.begin(marks)).await?;
         Ok(fencing.check(self).await?)
     }
 

@@ -20,7 +20,8 @@ pub(crate) trait LockSql<DB: Database>: Dialect<DB> {
         String::new()
     }
 
-    fn begin(&self) -> String;
+    /// With a token, it does what [`mark`](Self::mark) does too.
+    fn begin(&self, mark: Option<Token>) -> String;
 
     fn after_rollback(&self, scope: Option<Token>) -> Option<String>;
 

@@ -220,8 +220,8 @@ impl<DB: Database> Locks<DB> for ServerLocks<DB> {
         self.sql.mark(self.token)
     }
 
-    fn begin(&self) -> String {
-        self.sql.begin()
+    fn begin(&self, marks: bool) -> String {
+        self.sql.begin(marks.then_some(self.token))
     }
 
     fn after_rollback(&self, is_whole: bool) -> Option<String> {

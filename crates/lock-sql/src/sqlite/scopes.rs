@@ -81,7 +81,7 @@ impl Locks<Sqlite> for SqliteLocks {
         Box::pin(pending())
     }
 
-    fn begin(&self) -> String {
+    fn begin(&self, _: bool) -> String {
         // A deferred transaction that has read fails at its first write if another wrote meanwhile.
         "BEGIN IMMEDIATE".to_owned()
     }

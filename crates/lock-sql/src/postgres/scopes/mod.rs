@@ -199,7 +199,7 @@ fn unsupported(operation: &'static str, why: &'static str) -> LockFailure {
 
 #[async_trait]
 impl LockSql<Postgres> for PgScopes {
-    fn begin(&self) -> String {
+    fn begin(&self, _: Option<Token>) -> String {
         format!(
             "BEGIN ISOLATION LEVEL {}; {}",
             self.isolation.sql(),
