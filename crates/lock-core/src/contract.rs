@@ -6,9 +6,6 @@ use tokio::time::Instant;
 
 use crate::{Fence, LockError, Result};
 
-/// The longest lock name, in bytes. A name is 1 to this many bytes of UTF-8, compared byte for byte.
-pub const MAX_NAME_BYTES: usize = 4096;
-
 /// Grants exclusive leases on names.
 ///
 /// Locks are not reentrant, and different names never exclude each other. Waiters on one locker

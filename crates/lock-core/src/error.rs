@@ -1,6 +1,9 @@
 use std::{error::Error, fmt, time::Duration};
 
-use crate::{Cause, Fence, MAX_NAME_BYTES};
+use crate::{Cause, Fence};
+
+/// The longest lock name, in bytes. A name is 1 to this many bytes of UTF-8, compared byte for byte.
+pub const MAX_NAME_BYTES: usize = 4096;
 
 /// The result of a lock operation.
 pub type Result<T, E = LockError> = std::result::Result<T, E>;

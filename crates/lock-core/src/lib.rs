@@ -35,8 +35,8 @@ mod tenure;
 mod together;
 
 pub use cause::Cause;
-pub use contract::{Deadliner, Lease, Locker, MAX_NAME_BYTES};
-pub use error::{LockError, Loss, Result};
+pub use contract::{Deadliner, Lease, Locker};
+pub use error::{LockError, Loss, MAX_NAME_BYTES, Result};
 pub use ext::LockerExt;
 pub use fence::{Fence, InvalidFence};
 pub use fenced::Fenced;

@@ -1,4 +1,7 @@
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use lock_core::{LockError, Result, backend::FOREVER};
 
@@ -12,14 +15,26 @@ pub struct FileLockerBuilder {
     poll_interval: Option<Duration>,
 }
 
-impl FileLockerBuilder {
-    pub(crate) fn new(dir: PathBuf) -> Self {
-        Self {
-            dir,
+impl FileLocker {
+    /// Opens a locker on `dir` with the default settings.
+    ///
+    /// # Errors
+    ///
+    /// As [`FileLockerBuilder::open`], and as cancel safe.
+    pub async fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        Self::builder(dir).open().await
+    }
+
+    /// Starts on a locker with other settings.
+    pub fn builder(dir: impl AsRef<Path>) -> FileLockerBuilder {
+        FileLockerBuilder {
+            dir: dir.as_ref().to_owned(),
             poll_interval: None,
         }
     }
+}
 
+impl FileLockerBuilder {
     /// The longest that a waiter sleeps between looks at a lock that another process holds. On
     /// Linux, where a release wakes the next waiter, the default is 500 ms. Elsewhere it is 4 ms.
     pub fn poll_interval(mut self, interval: Duration) -> Self {

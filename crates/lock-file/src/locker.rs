@@ -1,9 +1,4 @@
-use std::{
-    fmt,
-    io::ErrorKind,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{fmt, io::ErrorKind, path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
 use lock_core::{
@@ -13,7 +8,7 @@ use lock_core::{
 use lock_local::NameQueue;
 
 use crate::{
-    EVENTS, FileLease, FileLockerBuilder, acquire, failed,
+    EVENTS, FileLease, acquire, failed,
     failure::{Failure, retry_if_removed},
     marks::{self, Access},
     os::{self, Mode},
@@ -33,20 +28,6 @@ pub struct FileLocker {
 }
 
 impl FileLocker {
-    /// Opens a locker on `dir` with the default settings.
-    ///
-    /// # Errors
-    ///
-    /// As [`FileLockerBuilder::open`], and as cancel safe.
-    pub async fn open(dir: impl AsRef<Path>) -> Result<Self> {
-        Self::builder(dir).open().await
-    }
-
-    /// Starts on a locker with other settings.
-    pub fn builder(dir: impl AsRef<Path>) -> FileLockerBuilder {
-        FileLockerBuilder::new(dir.as_ref().to_owned())
-    }
-
     pub(crate) fn new(store: Arc<Store>) -> Self {
         Self {
             queue: NameQueue::default(),

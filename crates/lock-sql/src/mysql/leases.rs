@@ -7,11 +7,8 @@ use lock_core::Fence;
 use sqlx::{Connection as _, MySqlConnection};
 use tokio::time::sleep;
 
-use super::{
-    fences::DRAW,
-    sql::{
-        self, Flavour, IS_READ_ONLY, READ_ONLY, digits, fetch, query, release, spell, successes,
-    },
+use super::sql::{
+    self, DRAW, Flavour, IS_READ_ONLY, READ_ONLY, digits, fetch, query, release, spell, successes,
 };
 use crate::{
     error::error_number,

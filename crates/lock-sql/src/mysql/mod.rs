@@ -1,7 +1,7 @@
 //! MySQL and MariaDB: `GET_LOCK`.
 
-mod fences;
 mod leases;
+mod records;
 mod scopes;
 mod server;
 mod setup;

@@ -4,10 +4,7 @@ use std::time::Duration;
 
 use sqlx::{Executor, MySqlConnection, Row};
 
-use super::{
-    fences::DRAW,
-    sql::{Flavour, IS_READ_ONLY, READ_ONLY, identifier, query, seconds},
-};
+use super::sql::{DRAW, Flavour, IS_READ_ONLY, READ_ONLY, identifier, query, seconds};
 use crate::{error::error_number, leases::fault::Fault, options::foreign_format, rows::Rows};
 
 const SCHEMA: &str = include_str!("schema.sql");

@@ -18,6 +18,13 @@ pub(super) const IS_READ_ONLY: &str = "CONCAT(@@read_only) NOT IN ('0', 'OFF')";
 
 pub(super) const READ_ONLY: &str = "the server or session is read-only, so it cannot record fences";
 
+/// Raises the counter, which the commit makes durable. The server's clock is its floor, so that
+/// lockers in different databases, which share locks but not counters, share an order. A binary log
+/// of statements can replay it.
+pub(super) const DRAW: &str =
+    "UPDATE fenced_lock_state SET fence = LAST_INSERT_ID(GREATEST(fence + 1,
+    TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)))) WHERE id = 1";
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Flavour {
     MySql,

@@ -1,5 +1,6 @@
 //! SQLite has no named locks, so they are kept beside the database: in files, or in the process.
 
+mod codes;
 mod deadlocks;
 mod leases;
 mod location;

@@ -9,9 +9,9 @@ use sqlx::{Connection, Sqlite, SqliteConnection};
 use tokio::time::{sleep_until, timeout};
 
 use super::{
+    codes::{BUSY, primary_code},
     deadlocks::Wait,
     leases::{Entry, SqliteLeases},
-    setup::{BUSY, primary_code},
 };
 use crate::{
     error::{Error, failed},

@@ -5,7 +5,12 @@ use std::sync::Arc;
 use lock_core::{LockError, Result};
 use sqlx::{Executor, Sqlite, SqlitePool, query_scalar};
 
-use super::{leases::SqliteLeases, location::Location, scopes::SqliteLocks};
+use super::{
+    codes::{READ_ONLY, primary_code},
+    leases::SqliteLeases,
+    location::Location,
+    scopes::SqliteLocks,
+};
 use crate::{
     clock::Clock,
     error::failed,
@@ -49,13 +54,6 @@ pub(super) async fn start(pool: SqlitePool, options: Options) -> Result<SqlLocke
         leasing: Arc::new(leasing),
         scopes,
     })
-}
-
-pub(super) const BUSY: u32 = 5;
-const READ_ONLY: u32 = 8;
-
-pub(super) fn primary_code(error: &sqlx::Error) -> Option<u32> {
-    Some(error.as_database_error()?.code()?.parse::<u32>().ok()? & 0xff)
 }
 
 /// Creates the tables if they are absent. Returns the database's path, if any, and their format.

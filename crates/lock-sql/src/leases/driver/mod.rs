@@ -4,6 +4,7 @@
 //! for each connection and one for the timer run on the library's runtime.
 
 mod calls;
+mod jobs;
 mod link;
 
 use std::{

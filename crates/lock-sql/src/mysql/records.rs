@@ -1,4 +1,4 @@
-//! The counter, and the records of resources.
+//! The SQL of the records in which scopes check fences.
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
@@ -14,13 +14,6 @@ use crate::{
     rows::Rows,
     scopes::dialect::{Access, Dialect, Record, list},
 };
-
-/// Raises the counter, which the commit makes durable. The server's clock is its floor, so that
-/// lockers in different databases, which share locks but not counters, share an order. A binary log
-/// of statements can replay it.
-pub(super) const DRAW: &str =
-    "UPDATE fenced_lock_state SET fence = LAST_INSERT_ID(GREATEST(fence + 1,
-    TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)))) WHERE id = 1";
 
 impl MyScopes {
     /// Raises a record, or fails if it is locked. It gives a row if there is one.
