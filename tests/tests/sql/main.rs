@@ -60,6 +60,7 @@ mod maintenance;
 mod once_per;
 mod own_transactions;
 mod pooler;
+mod prepared;
 mod queue;
 mod room;
 mod rows;

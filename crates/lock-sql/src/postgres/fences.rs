@@ -99,12 +99,20 @@ fn next_value(objects: &Objects) -> String {
     )
 }
 
-/// Columns that draw a value if `condition` holds, in any transaction: the value, the ceiling, the
-/// epoch and the clock. The transaction keeps lifts waiting until it ends.
-pub(super) fn draw(objects: &Objects, condition: &str) -> String {
-    let (next, epoch, state) = (next_value(objects), epoch(objects), &objects.state);
+/// A scope's draw, which gives the value, the ceiling, the epoch, the clock, and whether the record
+/// `id` exists. A draw keeps lifts waiting until its transaction or savepoint ends, so outside a
+/// savepoint it must be `alone` in its transaction. An older snapshot could show an old ceiling.
+pub(super) fn draw(objects: &Objects, id: &str, alone: &str) -> String {
+    let (next, epoch) = (next_value(objects), epoch(objects));
+    let Objects {
+        state, resource, ..
+    } = objects;
     format!(
-        "CASE WHEN {condition} THEN {next} END, (SELECT ceiling FROM {state} WHERE id = 1), {epoch}, {CLOCK}"
+        "SELECT CASE WHEN current_setting('transaction_isolation') = 'read committed'
+                 AND NOT current_setting('transaction_read_only')::bool
+                 AND (NOT {alone} OR now() = statement_timestamp()) THEN {next} END,
+             ceiling, {epoch}, {CLOCK}, EXISTS (SELECT FROM {resource} WHERE id = {id})
+         FROM {state} WHERE id = 1"
     )
 }
 

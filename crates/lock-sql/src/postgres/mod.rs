@@ -5,6 +5,7 @@ mod holders;
 mod leases;
 mod objects;
 mod pooled;
+mod prepared;
 mod scopes;
 mod server;
 mod setup;

@@ -13,6 +13,7 @@ use sqlx::{PgConnection, Postgres};
 use super::{PgScopes, records::bytea};
 use crate::postgres::{
     fences::{self, Draw, Known, SERVER_RUN},
+    prepared::Prepared,
     sql::{self, CLIENT_CHECK, IS_READ_ONLY, bigint, call, fetch, literal, query, spell, tag},
 };
 use crate::{
@@ -47,66 +48,46 @@ impl PgScopes {
         call(&format!("pg_try_advisory{kind}_lock"), attempt.key)
     }
 
-    /// Statements that draw a fence and look for the record, if the lock is held. They come after
-    /// the one that takes it, so that their snapshot does too.
-    fn draw(&self, attempt: &Attempt<'_>) -> String {
-        let is_session = attempt.request.position == Position::Session;
-        // A transaction that was begun in plain SQL would keep the draw's own lock.
-        let condition = format!(
-            "current_setting('transaction_isolation') = 'read committed'
-             AND NOT current_setting('transaction_read_only')::bool {} AND {}",
-            if is_session {
-                "AND now() = statement_timestamp()"
-            } else {
-                ""
-            },
-            call("pg_try_advisory_xact_lock", attempt.key)
-        );
-        let objects = &self.shared.objects;
-        let draw = format!(
-            "SELECT {}, EXISTS (SELECT FROM {} WHERE id = {})",
-            fences::draw(objects, &condition),
-            objects.resource,
-            bytea(self.resource(attempt.request.name))
-        );
-        if is_session {
-            draw
-        } else {
-            format!("{SAVEPOINT}; {draw}; {UNDO}")
-        }
-    }
-
-    /// Runs `first`, a statement that gives one row, and then [`draw`](Self::draw).
+    /// Runs `first`, a statement that gives one row, and then the draw. That is a statement of its
+    /// own, so that it looks for the record with a snapshot from after the lock.
     async fn and_draw(
         &self,
         conn: &mut PgConnection,
         attempt: &Attempt<'_>,
         first: &str,
     ) -> sqlx::Result<(Rows, Stamp)> {
+        let is_session = attempt.request.position == Position::Session;
+        let (id, alone) = (
+            bytea(self.resource(attempt.request.name)),
+            is_session.to_string(),
+        );
+        let prepared = match self.pooled {
+            true => None,
+            false => self.draw.execute(conn, &[&id, &alone]).await?,
+        };
+        let mut draw = prepared.unwrap_or_else(|| fences::draw(&self.shared.objects, &id, &alone));
+        if !is_session {
+            draw = format!("{SAVEPOINT}; {draw}; {UNDO}");
+        }
         let known = self.shared.counter.known();
-        let sql = format!("{} {first}; {}", tag(attempt.token), self.draw(attempt));
-        let rows = match fetch(conn, sql).await {
+        let rows = match fetch(conn, format!("{} {first}; {draw}", tag(attempt.token))).await {
             Ok(rows) => rows,
             // As after `SET ROLE`, or at a locked table. The locker's own connection can draw.
             Err(Unfinished {
                 rows,
-                error: sqlx::Error::Database(_),
+                error: error @ sqlx::Error::Database(_),
             }) if rows.len() == 1 => {
-                if attempt.request.position != Position::Session {
+                if !is_session {
                     query(conn, UNDO).await?;
                 }
+                Prepared::recover(conn, &error).await?;
                 rows
             }
             Err(unfinished) => return Err(unfinished.error),
         };
         let stamp = self.stamp(known, &rows).unwrap_or_default();
-        Ok((
-            rows,
-            Stamp {
-                is_pooled: self.pooled,
-                ..stamp
-            },
-        ))
+        let is_pooled = self.pooled;
+        Ok((rows, Stamp { is_pooled, ..stamp }))
     }
 
     fn stamp(&self, known: Known, rows: &Rows) -> Option<Stamp> {
@@ -192,10 +173,12 @@ impl LockSql<Postgres> for PgScopes {
             }
             position => position == Position::Callers,
         };
+        let snapshot = match refuses_snapshot {
+            true => "WHEN current_setting('transaction_isolation') = 'repeatable read' THEN 3",
+            false => "",
+        };
         let try_lock = format!(
-            "SELECT CASE WHEN {IS_READ_ONLY} THEN 'read-only'
-                 WHEN {refuses_snapshot} AND current_setting('transaction_isolation') = 'repeatable read'
-                 THEN 'snapshot' WHEN {} THEN 'won' END",
+            "SELECT CASE WHEN {IS_READ_ONLY} THEN 2 {snapshot} WHEN {} THEN 1 END",
             self.try_call(attempt)
         );
         let tried = self.and_draw(conn, attempt, &try_lock).await;
@@ -205,8 +188,8 @@ impl LockSql<Postgres> for PgScopes {
             .map_err(LockFailure::Broken)?;
         match rows.text(0, 0) {
             None => Ok(None),
-            Some("won") => Ok(Some(stamp)),
-            Some("read-only") => Err(self.shared.read_only().into_error("lock", name).into()),
+            Some("1") => Ok(Some(stamp)),
+            Some("2") => Err(self.shared.read_only().into_error("lock", name).into()),
             Some(_) => {
                 let why = "its snapshot would hide the last holder's writes; use READ COMMITTED";
                 Err(unsupported("a lock in a REPEATABLE READ transaction", why))

@@ -5,7 +5,7 @@ mod records;
 
 use std::sync::Arc;
 
-use super::{leases::Shared, sql::CLIENT_CHECK};
+use super::{fences, leases::Shared, prepared::Prepared, sql::CLIENT_CHECK};
 use crate::{
     options::{Isolation, Options},
     server::{isolation, millis},
@@ -14,6 +14,7 @@ use crate::{
 pub(super) struct PgScopes {
     shared: Arc<Shared>,
     pooled: bool,
+    draw: Prepared,
     isolation: Isolation,
     /// What the name of a resource is hashed after.
     prefix: String,
@@ -47,6 +48,7 @@ impl PgScopes {
         Self {
             shared: Arc::clone(shared),
             pooled,
+            draw: Prepared::new(&fences::draw(&shared.objects, "$1::bytea", "$2::bool")),
             isolation: isolation(options, shared.defaults.serializable),
             prefix,
             settings,
