@@ -223,7 +223,7 @@ async fn the_documented_check_and_ours_refuse_each_other<DB: Db>(env: Env<DB>) {
         Some(_) => env.spell("PostgreSQL", "MySQL, MariaDB"),
         None => "SQLite",
     };
-    let page = include_str!("../../../docs/transactions.md");
+    let page = include_str!("../../../docs/formats.md");
     let sql = documented(page, &format!("-- {name}: check a fence")).replace(":id", &env.id_of_a());
     let (locks, pool) = (env.locker().await, env.pool(1));
     let highest_after = async |mine: i64| {
