@@ -15,7 +15,8 @@ struct Details {
     /// It was made from a string, and so has no type to downcast to.
     is_text: bool,
     context: String,
-    permanent: bool,
+    /// `None` leaves that to the kind of error.
+    is_transient: Option<bool>,
 }
 
 impl Cause {
@@ -30,12 +31,19 @@ impl Cause {
     /// Says that trying again cannot help; see [`is_transient`](crate::LockError::is_transient).
     #[must_use]
     pub fn permanent(mut self) -> Self {
-        Arc::make_mut(&mut self.0).permanent = true;
+        Arc::make_mut(&mut self.0).is_transient = Some(false);
         self
     }
 
-    pub(crate) fn is_permanent(&self) -> bool {
-        self.0.permanent
+    /// Says that it can pass by itself, though it is of a kind that usually lasts.
+    #[must_use]
+    pub fn transient(mut self) -> Self {
+        Arc::make_mut(&mut self.0).is_transient = Some(true);
+        self
+    }
+
+    pub(crate) fn is_transient(&self) -> Option<bool> {
+        self.0.is_transient
     }
 
     pub(crate) fn backend_error(&self) -> Option<&AnyError> {
@@ -51,7 +59,7 @@ impl<E: Into<Box<AnyError>> + 'static> From<E> for Cause {
             is_text: given.is::<&str>() || given.is::<String>(),
             error: error.into().into(),
             context: String::new(),
-            permanent: false,
+            is_transient: None,
         }))
     }
 }

@@ -128,16 +128,16 @@ impl LockError {
     }
 
     /// Whether the same call may succeed later, as after a timeout, a full locker, a deadlock with
-    /// another caller or a backend's failure. A lease that is over stays over, and a closed locker
-    /// stays closed.
+    /// another caller, a backend's failure or a server that is read-only during a failover. A lease
+    /// that is over stays over, and a closed locker stays closed.
     pub fn is_transient(&self) -> bool {
         match self {
             Self::TimedOut { .. } => true,
             Self::BackendFailed { source, .. }
             | Self::AtCapacity { source, .. }
-            | Self::Deadlock { source, .. } => !source.is_permanent(),
-            Self::Misconfigured { .. }
-            | Self::NameRejected { .. }
+            | Self::Deadlock { source, .. } => source.is_transient().unwrap_or(true),
+            Self::Misconfigured { source, .. } => source.is_transient().unwrap_or(false),
+            Self::NameRejected { .. }
             | Self::NotHeld { .. }
             | Self::StaleFence { .. }
             | Self::Unsupported { .. } => false,

@@ -3,7 +3,7 @@
 use std::{net::TcpListener, time::Duration};
 
 use futures_util::future::join_all;
-use lock_core::{Fence, Lease};
+use lock_core::{Fence, Lease, LockerExt};
 use lock_sql::Error;
 use lock_tests::{Kind, Server, sql::pool};
 use sqlx::{MySql, Postgres};
@@ -108,19 +108,23 @@ async fn a_role_without_rights_is_told_what_to_run_and_then_works<DB: Db>(env: E
     check.await.unwrap();
 }
 
+async fn set_read_only<DB: Db>(env: &Env<DB>, value: &str) {
+    if env.is(Kind::Postgres) {
+        let postgres = Env::<Postgres>::at(env.database.clone());
+        postgres
+            .reconfigure("default_transaction_read_only", value)
+            .await;
+    } else {
+        env.run(&format!("SET GLOBAL read_only = {value}")).await;
+    }
+}
+
 async fn a_server_that_turns_read_only_ends_its_leases_and_is_refused<DB: Db>(env: Env<DB>) {
     let (_server, env) = env.private(&[]).await;
     let locks = env.locker_timing_out(3600).await;
     grant_in_session(&locks, "name").await.unwrap();
     let lease = locks.acquire("name").await.unwrap();
-    if env.is(Kind::Postgres) {
-        let postgres = Env::<Postgres>::at(env.database.clone());
-        postgres
-            .reconfigure("default_transaction_read_only", "on")
-            .await;
-    } else {
-        env.run("SET GLOBAL read_only = 1").await;
-    }
+    set_read_only(&env, "on").await;
     // A second is promised. The rest is for a loaded machine.
     timeout(Duration::from_secs(5), lease.lost())
         .await
@@ -129,6 +133,12 @@ async fn a_server_that_turns_read_only_ends_its_leases_and_is_refused<DB: Db>(en
     assert_refused(grant_in_transaction(&locks, "name").await, "read-only");
     assert_refused(grant_in_session(&locks, "name").await, "read-only");
     assert_refused(env.builder().connect().await, "read-only");
+
+    // As in a failover, it passes, and a leader outlasts it.
+    let mut lead = Box::pin(locks.lead("name", async |fence| Ok::<_, Error>(fence)));
+    assert_waits(&mut lead).await;
+    set_read_only(&env, "off").await;
+    assert!(lead.await.unwrap() > lease.fence());
 }
 
 #[tokio::test]

@@ -22,6 +22,11 @@ impl Fault {
         Self::Unfit(LockError::misconfigured("the database", database, why))
     }
 
+    /// A standby or a read-only server, which a failover can make the primary at any moment.
+    pub(crate) fn not_primary(database: &str, why: &'static str) -> Self {
+        Self::unfit(database, Cause::from(why).transient())
+    }
+
     pub(crate) fn silent() -> Self {
         Self::timed_out("the server did not answer in time".to_owned())
     }

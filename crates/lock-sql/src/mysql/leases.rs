@@ -38,7 +38,7 @@ impl Own {
             return Err(Fault::moved());
         }
         match rows.is_true(row, 1) {
-            true => Err(Fault::unfit(&self.database, READ_ONLY)),
+            true => Err(Fault::not_primary(&self.database, READ_ONLY)),
             false => Ok(()),
         }
     }
@@ -46,7 +46,7 @@ impl Own {
     /// The answer to a job whose draw the server has refused, once its locks have been undone.
     fn refusal(&self, error: sqlx::Error) -> Result<Answer, Fault> {
         match error_number(&error) {
-            Some(1290 | 1792 | 1836) => Err(Fault::unfit(&self.database, READ_ONLY)),
+            Some(1290 | 1792 | 1836) => Err(Fault::not_primary(&self.database, READ_ONLY)),
             // A lock timeout, a deadlock, a backup's lock or a stray interrupt.
             Some(1205 | 1213 | 1223 | 1317 | 3058) => Ok(Answer::Delayed(error.into())),
             Some(_) => Ok(Answer::Refused(error.into())),

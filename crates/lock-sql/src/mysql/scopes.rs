@@ -126,7 +126,7 @@ impl LockSql<MySql> for MyScopes {
             .map_err(failed("lock", name))
             .map_err(LockFailure::Broken)?
         {
-            -1 => Err(Fault::unfit(&self.database, READ_ONLY)
+            -1 => Err(Fault::not_primary(&self.database, READ_ONLY)
                 .into_error("lock", name)
                 .into()),
             won => Ok((won == 1).then(Stamp::default)),

@@ -126,9 +126,8 @@ pub(super) async fn check(
         return unfit(why);
     }
     if is_replica(conn).await {
-        return unfit(
-            "the server is a standby (a replica), whose locks do not exclude the primary's",
-        );
+        let why = "the server is a standby (a replica), whose locks do not exclude the primary's";
+        return Err(Fault::not_primary(database, why));
     }
     let read_only = ["innodb_read_only", "tx_read_only", "transaction_read_only"];
     if read_only.iter().any(|name| defaults.is_on(name))
@@ -136,7 +135,7 @@ pub(super) async fn check(
             .await?
             .is_true(0, 0)
     {
-        return unfit(READ_ONLY);
+        return Err(Fault::not_primary(database, READ_ONLY));
     }
     if database.is_empty() {
         return unfit("the connection names no database to keep fences in");

@@ -80,7 +80,7 @@ impl Shared {
     }
 
     pub(super) fn read_only(&self) -> Fault {
-        Fault::unfit(&self.database, READ_ONLY)
+        Fault::not_primary(&self.database, READ_ONLY)
     }
 
     /// The outcome of a step that was sent when `known` was.

@@ -68,15 +68,14 @@ pub(super) async fn check(
     let server = "SELECT pg_is_in_recovery(), current_setting('transaction_read_only')::bool,
         current_setting('server_version_num')::int < 140000";
     let server = query(conn, server).await?;
-    let refusals = [
-        "the server is a standby, whose locks do not exclude the primary's",
-        "the server or session is read-only, so it cannot record fences",
-        "PostgreSQL before 14 cannot end the locks of a silent client",
-    ];
-    if let Some((why, _)) =
-        (refusals.iter().zip(0..)).find(|(_, column)| server.is_true(0, *column))
-    {
-        return unfit((*why).to_owned());
+    if server.is_true(0, 2) {
+        return unfit("PostgreSQL before 14 cannot end the locks of a silent client".to_owned());
+    } else if server.is_true(0, 0) {
+        let why = "the server is a standby, whose locks do not exclude the primary's";
+        return Err(Fault::not_primary(database, why));
+    } else if server.is_true(0, 1) {
+        let why = "the server or session is read-only, so it cannot record fences";
+        return Err(Fault::not_primary(database, why));
     }
     match objects::prepare(conn, options).await {
         Ok(objects) => Ok((database.to_owned(), objects)),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lock_core::{Fence, Lease, LockError, Mark, Mode, Result, backend::FOREVER};
+use lock_core::{Fence, Lease, LockError, Mark, Result, backend::FOREVER};
 use sqlx::{Database, Pool};
 use tokio::runtime::Handle;
 
@@ -122,7 +122,7 @@ impl<DB: Database> Scopes<DB> {
         let (mut locks, clock) = ((self.enter)()?, &self.context.clock);
         let request = LockRequest {
             name,
-            mode: Mode::Exclusive,
+            mode: lock_core::Mode::Exclusive,
             position: Position::Callers,
             deadline: waits.then(|| clock.now() + FOREVER),
         };
