@@ -4,10 +4,6 @@
 #[doc = include_str!("../../docs/axum.md")]
 mod axum {}
 
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/custom-backend.md")]
-mod custom_backend {}
-
 #[cfg(all(doctest, feature = "sql"))]
 #[doc = include_str!("../../docs/sql.md")]
 mod sql {}

@@ -17,7 +17,7 @@ use futures_util::{FutureExt, stream};
 use http_body::{Body as _, Frame, SizeHint};
 use tokio::task::JoinHandle;
 
-use crate::{LockRejection, locked::Grant, service::aborted};
+use crate::{LockRejection, locked::Grant, rejection::aborted};
 
 /// The task that holds the lock. `Ok` means that it was held until it was let go.
 type Release = JoinHandle<Result<(), LockRejection>>;

@@ -6,9 +6,8 @@ use axum::{
 };
 use lock_core::{Locker, backend::FOREVER};
 use tokio_util::task::TaskTracker;
-use tower_layer::Layer;
 
-use crate::{LockRejection, LockService, budget::Budget, upload::Uploads, waiters::Waiters};
+use crate::{LockRejection, budget::Budget, upload::Uploads, waiters::Waiters};
 
 /// Runs each request under a lock whose name is made from the extractor `X`, given the state `T`.
 ///
@@ -150,14 +149,6 @@ impl<X: FromRequestParts<T>, T> LockLayer<X, T> {
     pub fn tracked_by(mut self, tracker: TaskTracker) -> Self {
         self.tracker = Some(tracker);
         self
-    }
-}
-
-impl<S, X, T: Clone> Layer<S> for LockLayer<X, T> {
-    type Service = LockService<S, X, T>;
-
-    fn layer(&self, inner: S) -> Self::Service {
-        LockService::new(self.clone(), inner)
     }
 }
 

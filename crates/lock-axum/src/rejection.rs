@@ -82,3 +82,13 @@ impl IntoResponse for LockRejection {
         (self.status(), retry, self.to_string()).into_response()
     }
 }
+
+/// The outcome of a task that panicked, or that its runtime dropped.
+pub(crate) fn aborted<T>(error: tokio::task::JoinError) -> Result<T, LockRejection> {
+    match error.try_into_panic() {
+        Ok(panic) => std::panic::resume_unwind(panic),
+        Err(cause) => {
+            Err(LockRejection::Lost(LockError::backend_failed("hold", None, cause)).logged(None))
+        }
+    }
+}

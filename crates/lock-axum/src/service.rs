@@ -22,8 +22,9 @@ use futures_util::{
     future::{BoxFuture, poll_immediate},
 };
 use lock_core::LockError;
-use tokio::task::{JoinError, JoinHandle};
+use tokio::task::JoinHandle;
 use tokio_util::task::TaskTracker;
+use tower_layer::Layer;
 use tower_service::Service;
 use tracing::Instrument;
 
@@ -34,6 +35,7 @@ use crate::{
     budget::Share,
     hold::{EVENTS, Hold},
     locked::Grant,
+    rejection::aborted,
 };
 
 /// The service that [`LockLayer`] makes. It is always ready: a request claims capacity in the
@@ -45,9 +47,12 @@ struct Route<S, X, T> {
     inner: S,
 }
 
-impl<S, X, T> LockService<S, X, T> {
-    pub(crate) fn new(layer: LockLayer<X, T>, inner: S) -> Self {
-        Self(Arc::new(Route { layer, inner }))
+impl<S, X, T: Clone> Layer<S> for LockLayer<X, T> {
+    type Service = LockService<S, X, T>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        let layer = self.clone();
+        LockService(Arc::new(Route { layer, inner }))
     }
 }
 
@@ -213,16 +218,6 @@ where
     match tracker {
         Some(tracker) => tracker.spawn(work.in_current_span()),
         None => tokio::spawn(work.in_current_span()),
-    }
-}
-
-/// The outcome of a task that panicked, or that its runtime dropped.
-pub(crate) fn aborted<T>(error: JoinError) -> Result<T, LockRejection> {
-    match error.try_into_panic() {
-        Ok(panic) => resume_unwind(panic),
-        Err(cause) => {
-            Err(LockRejection::Lost(LockError::backend_failed("hold", None, cause)).logged(None))
-        }
     }
 }
 
