@@ -22,27 +22,36 @@
 //! # fn main() {}
 //! ```
 //!
-//! | Feature | Gives | Reach |
+//! A [`Fence`] rises with each holder of a name. Data that checks it at every read and write, as
+//! [`Fenced`] does, refuses a holder that stalled and lost its lock.
+//!
+//! | To have | Call | Guide |
 //! |---|---|---|
-//! | `local` (default) | `LocalLocker` | one process |
-//! | `file` (default) | `FileLocker` | one machine |
-//! | `postgres`, `mysql`, `sqlite` | the module `sql` | all who share the database |
-//! | `axum` | the module `axum` | a layer that locks a route by key |
-//! | `metrics` | counters, times and gauges, through the `metrics` crate | |
-//! | `serde` | `Serialize` and `Deserialize` for [`Fence`] | |
+//! | One job at a time | [`LockerExt::with_lock`] | [Guarantees](guide::guarantees) |
+//! | A leader among replicas | [`LockerExt::lead`] | [Patterns](guide::patterns) |
+//! | A job run once an hour, on whichever host | [`OncePer::once_per`] | [Patterns](guide::patterns), [the command line](guide::cli) |
+//! | Many readers, or at most n at once | [`SharedLocker`], [`Permits`] | [Patterns](guide::patterns) |
+//! | One request at a time for each key | `axum::LockLayer` | [axum](guide::axum) |
+//! | Rows that a stalled holder cannot overwrite | `with_fenced_transaction` | [Transactions](guide::transactions) |
+//! | To see who holds a lock | [`Inspect::holders`] | [Operations](guide::operations) |
 //!
-//! Every locker keeps the contract of [`Locker`] and [`Lease`], and has the helpers of
-//! [`LockerExt`] and [`Leases`]. A lease that can expire excludes others only where the resource
-//! checks its [`Fence`] at every read and write, as [`Fenced`] does.
+//! Every locker keeps the contract of [`Locker`] and [`Lease`]. You can also
+//! [write your own](guide::custom_backend).
 //!
-//! | To have | Use |
+//! | Feature | Gives |
 //! |---|---|
-//! | many readers or one writer | [`SharedLocker`] |
-//! | at most n at once | [`Permits`] |
-//! | a job run once an hour, on whichever host | [`OncePer::once_per`] |
-//! | one leader among replicas | [`LockerExt::lead`] |
+//! | `local` (default) | `LocalLocker`, for [one process](guide::local) |
+//! | `file` (default) | `FileLocker`, for [one machine](guide::file) |
+//! | `postgres`, `mysql`, `sqlite` | the module `sql`, for [all who share a database](guide::sql) |
+//! | `axum` | the module `axum` |
+//! | `metrics` | counters, times and gauges, through the `metrics` crate |
+//! | `serde` | `Serialize` and `Deserialize` for [`Fence`] |
 
 #![forbid(unsafe_code)]
+
+// Its examples need sqlx and axum, so the package `lock-examples` tests them.
+#[cfg(all(doc, not(doctest)))]
+pub mod guide;
 
 #[cfg(feature = "axum")]
 pub use lock_axum as axum;
