@@ -29,6 +29,10 @@ impl Clock {
         TIME.lock().unwrap().0
     }
 
+    pub(crate) fn is_near(&self, _: Tick) -> bool {
+        true
+    }
+
     pub(crate) fn set(&self, now: Tick) {
         let mut time = TIME.lock().unwrap();
         time.0 = now;

@@ -1,7 +1,5 @@
 //! What a rule leaves to be done once the table is unlocked.
 
-use std::task::Waker;
-
 use lock_core::Fence;
 
 use crate::sync::{Arc, Notify};
@@ -9,7 +7,7 @@ use crate::sync::{Arc, Notify};
 #[derive(Default)]
 pub(crate) struct Effects {
     /// A waiter that was handed the name.
-    pub(crate) waiter: Option<Waker>,
+    pub(crate) waiter: Option<Arc<Notify>>,
     /// The watchers of a lease that ended.
     pub(crate) watchers: Option<Arc<Notify>>,
     /// Boxed, because only readers and deadlines lead to more.
@@ -22,7 +20,7 @@ pub(crate) struct Effects {
 
 #[derive(Default)]
 pub(crate) struct MoreEffects {
-    pub(crate) waiters: Vec<Waker>,
+    pub(crate) waiters: Vec<Arc<Notify>>,
     pub(crate) watchers: Vec<Arc<Notify>>,
     /// The fences of the leases that were ended by their deadlines.
     pub(crate) expired: Vec<Fence>,
@@ -30,10 +28,10 @@ pub(crate) struct MoreEffects {
 
 impl Effects {
     #[inline(always)]
-    pub(crate) fn wake_waiter(&mut self, waker: Waker) {
+    pub(crate) fn wake_waiter(&mut self, signal: Arc<Notify>) {
         match &mut self.waiter {
-            waiter @ None => *waiter = Some(waker),
-            Some(_) => self.more().waiters.push(waker),
+            waiter @ None => *waiter = Some(signal),
+            Some(_) => self.more().waiters.push(signal),
         }
     }
 

@@ -1,6 +1,6 @@
 //! The state of one name that is in use.
 
-use std::{collections::BTreeMap, hash::BuildHasher, iter::once, mem::replace, task::Waker};
+use std::{collections::BTreeMap, hash::BuildHasher, iter::once, mem::replace};
 
 use compact_str::CompactString;
 
@@ -40,7 +40,7 @@ pub(crate) struct Entry {
 #[derive(Default)]
 pub(crate) struct Audience {
     /// The waiters by ticket, and so oldest first.
-    pub(crate) queue: BTreeMap<Owner, Waker>,
+    pub(crate) queue: BTreeMap<Owner, Arc<Notify>>,
     /// The owners that share the name with the first.
     pub(crate) readers: Readers,
     /// Shared by the first owner's `lost()` futures.
@@ -57,12 +57,6 @@ impl Entry {
     pub(crate) fn has_waiters(&self) -> bool {
         let audience = self.audience.as_ref();
         audience.is_some_and(|audience| !audience.queue.is_empty())
-    }
-
-    /// Gives the old waker, if `ticket` is in the queue.
-    pub(crate) fn replace_waker(&mut self, ticket: Owner, waker: &Waker) -> Option<Waker> {
-        let old = self.audience.as_mut()?.queue.get_mut(&ticket)?;
-        Some(replace(old, waker.clone()))
     }
 
     pub(crate) fn queue_len(&self) -> usize {

@@ -201,16 +201,12 @@ impl Drop for LocalLease {
         if self.state.load(Relaxed) != HELD {
             return;
         }
-        if Events::debug_wanted() {
+        // Only an event needs the time, and a warning only if the deadline is near.
+        let is_near = |deadline| self.shard.clock.is_near(deadline);
+        let needs_time =
+            Events::debug_wanted() || Events::warn_wanted() && self.expiry().is_some_and(is_near);
+        if needs_time || !self.shard.leave(self.key(), self.owner()) {
             let _ = self.end();
-            return;
-        }
-        // Only the warning needs to know whether the deadline has passed, which costs a clock read.
-        let now = Events::warn_wanted().then(|| self.now());
-        if now.is_some_and(|now| now >= self.deadline.load(Relaxed)) {
-            let _ = self.end();
-        } else {
-            self.shard.leave(self.key(), self.owner(), now);
         }
     }
 }

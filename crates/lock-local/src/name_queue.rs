@@ -119,7 +119,7 @@ impl Turn {
     /// Lets the next waiter in, as a drop does. A turn that was [`granted`](Self::granted) stays in
     /// the snapshot as a holder, so a reader's lease can keep it without holding up a writer.
     pub fn step_aside(&self) {
-        self.shard.leave(self.key(), self.owner, None);
+        self.shard.leave(self.key(), self.owner);
     }
 
     fn key(&self) -> Key<'_> {

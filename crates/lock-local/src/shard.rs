@@ -53,17 +53,12 @@ impl Shard {
         result
     }
 
-    /// See [`Table::leave`]. `now` is the time, if the caller has read it.
+    /// See [`Table::leave`].
     #[inline(always)]
-    pub(crate) fn leave(&self, key: Key, owner: Owner, now: Option<Tick>) {
+    pub(crate) fn leave(&self, key: Key, owner: Owner) -> bool {
         self.apply(key, |table, effects| {
-            table.leave(
-                key,
-                owner,
-                || now.unwrap_or_else(|| self.clock.now()),
-                effects,
-            );
-        });
+            table.leave(key, owner, || self.clock.now(), effects)
+        })
     }
 
     /// See [`Table::reap`].
@@ -82,7 +77,7 @@ impl Shard {
             watchers.notify_waiters();
         }
         if let Some(waiter) = effects.waiter {
-            waiter.wake();
+            waiter.notify_one();
         }
         if let Some(more) = effects.more {
             self.carry_out_more(name, more, effects.taken);
@@ -96,7 +91,7 @@ impl Shard {
             watchers.notify_waiters();
         }
         for waiter in more.waiters {
-            waiter.wake();
+            waiter.notify_one();
         }
         // Last, so that a subscriber that panics costs nobody a wake-up.
         for fence in more.expired {

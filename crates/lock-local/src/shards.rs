@@ -2,7 +2,8 @@
 
 use std::{
     future::poll_fn,
-    task::{Context, Poll, Waker},
+    pin::pin,
+    task::{Context, Waker},
 };
 
 use lock_core::{Fence, backend::Events};
@@ -17,7 +18,7 @@ use crate::{
     reaper::Reaper,
     shard::Shard,
     sync::{Arc, Hasher, SHARDS},
-    table::{Grant, Table},
+    table::{Grant, Place, Table},
 };
 
 /// Tokio's budget is made for operations like a socket read, which take as long as many grants.
@@ -66,32 +67,40 @@ impl Shards {
     /// Takes the name if it is free for `mode`.
     #[inline(always)]
     pub(crate) fn try_take(&self, key: Key, mode: Mode) -> Option<Grant> {
-        self.take_or(key, mode, None, self.now(), |_, _| ()).ok()
+        self.take_or(key, mode, None, |_, _| ()).ok()
     }
 
-    /// Takes the name if it is free for `mode`, and else gives a waiter. Not async, since building and
-    /// moving a future costs about as much as an uncontended grant.
+    /// Takes the name if it is free for `mode`, and else joins its queue. Not async, since building and moving
+    /// a future costs about as much as an uncontended grant.
     #[inline(always)]
     pub(crate) fn take<'a>(&'a self, key: Key<'a>, mode: Mode) -> Result<Grant, Waiter<'a>> {
         // A loop of uncontended grants must not keep its thread from other tasks. A caller that has
         // to wait yields anyway, and so keeps the place that its first poll gives it.
-        let mut refused_at = None;
-        if coop::has_budget_remaining() || self.must_wait(key, mode) {
-            let now = self.now();
-            if let Ok(grant) = self.take_or(key, mode, None, now, |_, _| ()) {
-                if grant.fence.get().is_multiple_of(GRANTS_PER_BUDGET_UNIT) {
-                    spend_budget();
+        let place = if coop::has_budget_remaining() || self.must_wait(key, mode) {
+            match self.take_or_queue(key, mode, None) {
+                Ok(grant) => {
+                    if grant.fence.get().is_multiple_of(GRANTS_PER_BUDGET_UNIT) {
+                        spend_budget();
+                    }
+                    return Ok(grant);
                 }
-                return Ok(grant);
+                Err(place) => Some(place),
             }
-            refused_at = Some(now);
-        }
+        } else {
+            None
+        };
         Err(Waiter {
             shards: self,
             key,
             mode,
-            refused_at,
-            ticket: None,
+            place,
+        })
+    }
+
+    #[inline(always)]
+    fn take_or_queue(&self, key: Key, mode: Mode, ticket: Option<Owner>) -> Result<Grant, Place> {
+        self.take_or(key, mode, ticket, |table, effects| {
+            table.enqueue(key, mode, effects)
         })
     }
 
@@ -102,9 +111,9 @@ impl Shards {
         key: Key,
         mode: Mode,
         ticket: Option<Owner>,
-        now: Tick,
         refused: impl FnOnce(&mut Table, &mut Effects) -> R,
     ) -> Result<Grant, R> {
+        let now = self.now();
         let (outcome, call_reaper) = self.shard(key).apply(
             key,
             #[inline(always)]
@@ -150,64 +159,43 @@ pub(crate) struct Waiter<'a> {
     shards: &'a Shards,
     pub(crate) key: Key<'a>,
     mode: Mode,
-    /// Until its first poll, which so needs no second look at the clock. `None` from the start for one
-    /// that only has to let other tasks run first.
-    refused_at: Option<Tick>,
-    /// Its place in the queue.
-    ticket: Option<Owner>,
+    /// `None` for one that only has to let other tasks run first.
+    place: Option<Place>,
 }
 
 impl Waiter<'_> {
     /// Waits for the name, and calls `waiting` on taking a place in its queue.
     pub(crate) async fn wait(&mut self, mut waiting: impl FnMut()) -> Grant {
-        if self.refused_at.is_none() {
-            coop::consume_budget().await;
-        }
-        poll_fn(|cx| {
-            let old = self.ticket;
-            if let Some(grant) = self.claim(cx.waker()) {
-                return Poll::Ready(grant);
-            }
-            if self.ticket != old {
+        loop {
+            if let Some(place) = &self.place {
                 waiting();
+                let mut signal = pin!(place.signal.notified());
+                poll_fn(|cx| {
+                    let poll = signal.as_mut().poll(cx);
+                    // At every poll, since a future can move to another runtime.
+                    if poll.is_pending() && self.shards.ttl.is_some() {
+                        self.shards.reaper.run_here();
+                    }
+                    poll
+                })
+                .await;
+            } else {
+                coop::consume_budget().await;
             }
-            // At every poll, since a future can move to another runtime.
-            if self.shards.ttl.is_some() {
-                self.shards.reaper.run_here();
+            // This is refused if the hand-over lapsed unclaimed, and the waiter then queues again.
+            let ticket = self.place.take().map(|place| place.ticket);
+            match self.shards.take_or_queue(self.key, self.mode, ticket) {
+                Ok(grant) => return grant,
+                Err(place) => self.place = Some(place),
             }
-            Poll::Pending
-        })
-        .await
-    }
-
-    /// Takes the name if it is free or was handed over, and else takes or keeps a place in the queue.
-    /// A hand-over that lapses unclaimed costs the waiter its place.
-    fn claim(&mut self, waker: &Waker) -> Option<Grant> {
-        let (key, mode, ticket) = (self.key, self.mode, &mut self.ticket);
-        let old = *ticket;
-        let now = self.refused_at.take().unwrap_or_else(|| self.shards.now());
-        let stay = |table: &mut Table, effects: &mut _| {
-            let old_waker = old.and_then(|old| table.entry(key)?.replace_waker(old, waker));
-            if old_waker.is_none() {
-                *ticket = Some(table.enqueue(key, mode, waker, effects));
-            }
-            old_waker
-        };
-        let grant = self.shards.take_or(key, mode, old, now, stay).ok()?;
-        self.ticket = None;
-        Some(grant)
+        }
     }
 }
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        let Some(ticket) = self.ticket else { return };
-        let (key, shard) = (self.key, self.shards.shard(self.key));
-        // Dropping a waker can drop a task and its leases, so that waits until the table is unlocked.
-        let _waker = shard.apply(key, |table, effects| {
-            let waker = table.entry(key)?.replace_waker(ticket, Waker::noop());
-            table.leave(key, ticket, || shard.clock.now(), effects);
-            waker
-        });
+        if let Some(place) = &self.place {
+            self.shards.shard(self.key).leave(self.key, place.ticket);
+        }
     }
 }

@@ -10,10 +10,7 @@
 //! 4. A name with waiters has a timer, at or before its first deadline. Other names are swept lazily,
 //!    so that an uncontended grant sets no timer.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    task::Waker,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use compact_str::CompactString;
 use lock_core::Fence;
@@ -23,7 +20,7 @@ use crate::{
     entries::Entries,
     entry::{Entry, Key},
     owner::{FIRST_TICKET, Mode, NEVER, Owner, Tick},
-    sync::Hasher,
+    sync::{Arc, Hasher, Notify},
 };
 
 /// A name won: its fence, and its lifetime.
@@ -32,6 +29,13 @@ pub(crate) struct Grant {
     pub(crate) fence: Fence,
     pub(crate) at: Tick,
     pub(crate) deadline: Tick,
+}
+
+/// A place in a queue.
+pub(crate) struct Place {
+    pub(crate) ticket: Owner,
+    /// Given when the name is handed to this ticket.
+    pub(crate) signal: Arc<Notify>,
 }
 
 // The fields that every grant touches come first, to share a cache line with the mutex.
@@ -126,23 +130,18 @@ impl Table {
         grant
     }
 
-    /// Joins the queue of a name that `take` has just refused, and gives the ticket.
-    pub(crate) fn enqueue(
-        &mut self,
-        key: Key,
-        mode: Mode,
-        waker: &Waker,
-        effects: &mut Effects,
-    ) -> Owner {
+    /// Joins the queue of a name that `take` has just refused.
+    pub(crate) fn enqueue(&mut self, key: Key, mode: Mode, effects: &mut Effects) -> Place {
+        let signal = Arc::new(Notify::new());
         let ticket = Owner::new(self.next_ticket, mode);
         self.next_ticket += 1;
         if let Some(entry) = self.entry(key) {
-            entry.audience().queue.insert(ticket, waker.clone());
+            entry.audience().queue.insert(ticket, Arc::clone(&signal));
         }
         if let Some(deadline) = self.set_timer(key) {
             self.call_reaper(deadline, effects);
         }
-        ticket
+        Place { ticket, signal }
     }
 
     /// Frees the name, if `owner` still has it.
@@ -167,7 +166,7 @@ impl Table {
     }
 
     /// Gives up whatever `owner` has, the name or a place in its queue, and lets in the waiters that
-    /// it kept out. The time is asked for only if there are any.
+    /// it kept out. The time is asked for only if there are any. False if it had nothing.
     #[inline(always)]
     pub(crate) fn leave(
         &mut self,
@@ -175,11 +174,12 @@ impl Table {
         owner: Owner,
         now: impl Fn() -> Tick,
         effects: &mut Effects,
-    ) {
+    ) -> bool {
         match self.entries.owned(key, owner) {
             Some(entry) if entry.audience.is_none() => self.entries.remove(key, owner),
-            _ => self.leave_company(key, owner, now, effects),
+            _ => return self.leave_company(key, owner, now, effects),
         }
+        true
     }
 
     /// As [`leave`](Self::leave), where others have an interest in the name.
@@ -190,31 +190,31 @@ impl Table {
         owner: Owner,
         now: impl Fn() -> Tick,
         effects: &mut Effects,
-    ) {
+    ) -> bool {
         let ttl = self.ttl;
         let lifetime = || ttl.map_or(NEVER, |ttl| now() + ttl);
         let Some(entry) = self.entries.owned(key, owner) else {
-            if let Some(entry) = self.entry(key) {
-                leave_audience(entry, owner, lifetime, effects);
-            }
-            return;
+            let entry = self.entry(key);
+            return entry.is_some_and(|entry| leave_audience(entry, owner, lifetime, effects));
         };
         if let Some(watchers) = entry.audience().watchers.take() {
             effects.wake_watchers(watchers);
         }
         if owner.is_shared() && entry.promote_reader().is_some() {
-            return;
+            return true;
         }
-        if let Some((ticket, waker)) = entry.audience().queue.pop_first() {
+        if let Some((ticket, signal)) = entry.audience().queue.pop_first() {
             (entry.owner, entry.deadline) = (ticket, lifetime());
-            effects.wake_waiter(waker);
+            effects.wake_waiter(signal);
             effects.taken = true;
-            return admit_readers(entry, lifetime, effects);
+            admit_readers(entry, lifetime, effects);
+            return true;
         }
         if let Some(timer) = entry.audience().timer {
             self.timers.remove(&(timer, key.name.into()));
         }
         self.entries.remove(key, owner);
+        true
     }
 
     /// The entry, if `owner` still has the name.
@@ -343,21 +343,27 @@ impl Table {
     }
 }
 
-/// Takes a waiter, or a reader other than the first, out of `entry`.
+/// Takes a waiter, or a reader other than the first, out of `entry`. False if it is neither.
 fn leave_audience(
     entry: &mut Entry,
     owner: Owner,
     lifetime: impl Fn() -> Tick,
     effects: &mut Effects,
-) {
+) -> bool {
     let Some(audience) = &mut entry.audience else {
-        return;
+        return false;
     };
     if audience.queue.remove(&owner).is_some() {
         admit_readers(entry, lifetime, effects);
-    } else if let Some(watchers) = audience.readers.remove(owner).and_then(|it| it.watchers) {
+        return true;
+    }
+    let Some(reader) = audience.readers.remove(owner) else {
+        return false;
+    };
+    if let Some(watchers) = reader.watchers {
         effects.wake_watchers(watchers);
     }
+    true
 }
 
 /// Hands a name that readers own to the readers at the head of its queue too.
@@ -367,8 +373,8 @@ fn admit_readers(entry: &mut Entry, lifetime: impl Fn() -> Tick, effects: &mut E
         && let Some(head) = entry.audience().queue.first_entry()
         && head.key().is_shared()
     {
-        let (ticket, waker) = head.remove_entry();
+        let (ticket, signal) = head.remove_entry();
         entry.add_reader(ticket, *deadline.get_or_insert_with(&lifetime));
-        effects.wake_waiter(waker);
+        effects.wake_waiter(signal);
     }
 }

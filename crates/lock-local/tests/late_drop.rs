@@ -8,13 +8,13 @@ use std::{
 
 use futures_util::FutureExt;
 use lock_local::LocalLocker;
-use tokio::time::advance;
 use tracing::Level;
 
-const TTL: Duration = Duration::from_secs(10);
+const TTL: Duration = Duration::from_millis(100);
+const HOUR: Duration = Duration::from_secs(3600);
 
-#[tokio::test(start_paused = true)]
-async fn a_drop_warns_from_the_deadline_on_though_the_reaper_has_not_run() {
+#[tokio::test]
+async fn a_drop_past_the_deadline_warns_whether_or_not_the_reaper_has_run() {
     static WARNINGS: AtomicUsize = AtomicUsize::new(0);
     let count = || {
         WARNINGS.fetch_add(1, Relaxed);
@@ -22,15 +22,23 @@ async fn a_drop_warns_from_the_deadline_on_though_the_reaper_has_not_run() {
     };
     let subscriber = tracing_subscriber::fmt().with_max_level(Level::INFO);
     subscriber.with_writer(count).init();
-    let locker = LocalLocker::new(TTL).unwrap();
-    let [early, late] = ["a", "b"].map(|name| locker.acquire(name).now_or_never().unwrap());
+    let take = |ttl| {
+        let locker = LocalLocker::new(ttl).unwrap();
+        let lease = locker.acquire("a").now_or_never().unwrap().unwrap();
+        (locker, lease)
+    };
 
-    // The test never yields, like work that blocks its runtime.
-    let tick = Duration::from_nanos(1);
-    advance(TTL - tick).now_or_never();
-    drop(early.unwrap());
+    // The test does not yield, like work that blocks its runtime, so no reaper runs.
+    let (early, late) = (take(HOUR), take(TTL));
+    std::thread::sleep(TTL);
+    drop(early.1);
     assert_eq!(WARNINGS.load(Relaxed), 0);
-    advance(tick).now_or_never();
-    drop(late.unwrap());
+    drop(late.1);
     assert_eq!(WARNINGS.load(Relaxed), 2, "`expired` and `lost`");
+
+    tokio::time::pause();
+    let (_locker, lease) = take(HOUR);
+    tokio::time::sleep(HOUR * 2).await;
+    drop(lease);
+    assert_eq!(WARNINGS.load(Relaxed), 4, "under a paused clock too");
 }
