@@ -5,7 +5,7 @@ use std::time::Duration;
 use lock_core::{Fence, Lease};
 use lock_sql::{Error, PgLocker};
 use lock_tests::PATIENCE;
-use sqlx::Postgres;
+use sqlx::{Connection, Postgres};
 use tokio::time::{Instant, sleep};
 
 use crate::{env::*, own_transactions::grant_in_own_transaction};
@@ -18,6 +18,7 @@ mod snapshots {
         an_index_is_built_while_a_transaction_waits,
         an_index_is_built_while_the_callers_transaction_waits,
         waits_do_not_hold_up_vacuum,
+        a_try_that_misses_gives_its_transaction_no_id,
     );
 }
 on!(servers: a_backup_delays_grants_and_fails_nothing);
@@ -120,6 +121,24 @@ async fn waits_do_not_hold_up_vacuum(env: Env<Postgres>) {
     );
     for fence in [lease.map_err(Error::from), session, transaction, own] {
         assert!(fence.unwrap() > held.fence());
+    }
+}
+
+/// Every wait begins with such a try, and an id would hold up vacuum for all of it. One draw in 33
+/// takes an id.
+async fn a_try_that_misses_gives_its_transaction_no_id(env: Env<Postgres>) {
+    let ((locks, rival), mut conn) = (env.pair().await, env.connection().await);
+    let _held = rival.acquire("name").await.unwrap();
+    // The second time, the connection keeps prepared statements.
+    for _ in 0..2 {
+        let mut tx = conn.begin().await.unwrap();
+        for _ in 0..40 {
+            assert_eq!(locks.try_lock_in(&mut tx, "name").await.unwrap(), None);
+        }
+        let id = sqlx::query_scalar("SELECT pg_current_xact_id_if_assigned()::text");
+        let id: Option<String> = id.fetch_one(&mut *tx).await.unwrap();
+        assert_eq!(id, None);
+        tx.commit().await.unwrap();
     }
 }
 

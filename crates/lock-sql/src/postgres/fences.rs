@@ -99,18 +99,17 @@ fn next_value(objects: &Objects) -> String {
     )
 }
 
-/// A scope's draw, which gives the value, the ceiling, the epoch, the clock, and whether the record
-/// `id` exists. A draw keeps lifts waiting until its transaction or savepoint ends, so outside a
-/// savepoint it must be `alone` in its transaction. An older snapshot could show an old ceiling.
-pub(super) fn draw(objects: &Objects, id: &str, alone: &str) -> String {
+/// A scope's draw, which gives a value if one is `wanted`, the ceiling, the epoch, the clock, and
+/// whether the record `id` exists. It keeps lifts waiting until its transaction or savepoint ends.
+/// An older snapshot could show an old ceiling.
+pub(super) fn draw(objects: &Objects, id: &str, wanted: &str) -> String {
     let (next, epoch) = (next_value(objects), epoch(objects));
     let Objects {
         state, resource, ..
     } = objects;
     format!(
         "SELECT CASE WHEN current_setting('transaction_isolation') = 'read committed'
-                 AND NOT current_setting('transaction_read_only')::bool
-                 AND (NOT {alone} OR now() = statement_timestamp()) THEN {next} END,
+                 AND NOT current_setting('transaction_read_only')::bool AND {wanted} THEN {next} END,
              ceiling, {epoch}, {CLOCK}, EXISTS (SELECT FROM {resource} WHERE id = {id})
          FROM {state} WHERE id = 1"
     )

@@ -57,15 +57,19 @@ impl PgScopes {
         first: &str,
     ) -> sqlx::Result<(Rows, Stamp)> {
         let is_session = attempt.request.position == Position::Session;
-        let (id, alone) = (
-            bytea(self.resource(attempt.request.name)),
-            is_session.to_string(),
-        );
+        let id = bytea(self.resource(attempt.request.name));
+        // Only under the lock: a draw can give the transaction an id, which would hold up vacuum for
+        // the whole wait.
+        let mut wanted = call("pg_try_advisory_xact_lock", attempt.key);
+        if is_session {
+            // A transaction that was begun in plain SQL would keep the draw's own locks.
+            wanted = format!("CASE WHEN now() = statement_timestamp() THEN {wanted} END");
+        }
         let prepared = match self.pooled {
             true => None,
-            false => self.draw.execute(conn, &[&id, &alone]).await?,
+            false => self.draw.execute(conn, &[&id, &wanted]).await?,
         };
-        let mut draw = prepared.unwrap_or_else(|| fences::draw(&self.shared.objects, &id, &alone));
+        let mut draw = prepared.unwrap_or_else(|| fences::draw(&self.shared.objects, &id, &wanted));
         if !is_session {
             draw = format!("{SAVEPOINT}; {draw}; {UNDO}");
         }
