@@ -32,9 +32,8 @@ pub(crate) fn holders(path: &Path) -> io::Result<Vec<Holder>> {
         return Err(io::Error::new(ErrorKind::InvalidData, why));
     }
     let id = format!("{}:{}", device(&file)?, stat.ino());
-    let locks: BTreeSet<_> = flocks(&table()?, &id).collect();
     let mut holders = Vec::new();
-    for lock in locks {
+    for lock in listed(&id, || open("/proc/locks"))? {
         if let Some(pid) = keeper(lock, &id, &stat) {
             let mut holder = Holder::default();
             let program = fs::read_to_string(format!("/proc/{pid}/comm")).ok();
@@ -129,10 +128,23 @@ fn keeper(lock: (Mode, u32), id: &str, ours: &Metadata) -> Option<u32> {
     }
 }
 
-/// Lists, perhaps several times, every lock that lasts from the call to its return.
-fn table() -> io::Result<String> {
+/// The [`flocks`] on the file `id`. Many locks that are freed and taken again on another processor
+/// can pass for an overlap in [`read_table`] and so hide a gap, so "none" has to be seen twice.
+fn listed<R: Read>(
+    id: &str,
+    open: impl Fn() -> io::Result<R>,
+) -> io::Result<BTreeSet<(Mode, u32)>> {
+    let look = || table(&open).map(|table| flocks(&table, id).collect::<BTreeSet<_>>());
+    match look()? {
+        locks if locks.is_empty() => look(),
+        locks => Ok(locks),
+    }
+}
+
+/// Lists, perhaps several times, the locks that last from the call to its return.
+fn table<R: Read>(open: impl Fn() -> io::Result<R>) -> io::Result<String> {
     for _ in 0..ATTEMPTS {
-        if let Some(table) = read_table([open("/proc/locks")?, open("/proc/locks")?])? {
+        if let Some(table) = read_table([open()?, open()?])? {
             return Ok(table);
         }
     }
@@ -172,6 +184,59 @@ fn read_table(files: [impl Read; 2]) -> io::Result<Option<String>> {
         }
         if behind.1.len() > ahead.1.len() {
             std::mem::swap(&mut behind, &mut ahead);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    /// Reads as `/proc/locks` does. After so many reads, locks 100 to 139 move from the front of
+    /// the list to its middle.
+    struct Shifting<'a> {
+        reads_until_move: &'a Cell<usize>,
+        line: usize,
+        unread: Vec<u8>,
+    }
+
+    impl Read for Shifting<'_> {
+        fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+            let reads = self.reads_until_move;
+            let list = match reads.replace(reads.get().saturating_sub(1)) {
+                0 => [0..45, 100..140, 45..100],
+                _ => [100..140, 0..45, 45..100],
+            };
+            let mut files = list.into_iter().flatten().skip(self.line);
+            while self.unread.len() < out.len()
+                && let Some(file) = files.next()
+            {
+                self.line += 1;
+                let lock = format!("FLOCK  ADVISORY  WRITE 12345 fe:00:{file:07} 0 EOF");
+                self.unread
+                    .extend(format!("{}: {lock}\n", self.line).bytes());
+            }
+            let len = self.unread.as_slice().read(out)?;
+            self.unread.drain(..len);
+            Ok(len)
+        }
+    }
+
+    #[test]
+    fn locks_that_move_together_hide_no_other() {
+        for (reads, file) in (0..5).flat_map(|reads| (0..100).map(move |file| (reads, file))) {
+            let reads_until_move = &Cell::new(reads);
+            let open = || {
+                Ok(Shifting {
+                    reads_until_move,
+                    line: 0,
+                    unread: Vec::new(),
+                })
+            };
+            let found = listed(&format!("fe:00:{file:07}"), open).unwrap();
+            assert_eq!(found.len(), 1, "file {file}, after {reads} reads");
         }
     }
 }
