@@ -1,6 +1,6 @@
 //! Waiting for the lock, as the flags say.
 
-use std::{future::pending, time::Duration};
+use std::{future::pending, process, time::Duration};
 
 use fenced_lock::{Holder, Lease, Result};
 use tokio::time::{sleep, timeout};
@@ -44,7 +44,6 @@ impl Request<'_> {
             None => self.backend.locks.acquire(name),
         };
         let explained = async {
-            sleep(EXPLAIN_AFTER).await;
             self.explain(name).await;
             pending().await
         };
@@ -55,14 +54,20 @@ impl Request<'_> {
         }
     }
 
+    /// Says whom we wait for, once there is somebody: a free lock can be slow to come too.
     async fn explain(&self, name: &str) {
-        let whom = match self.backend.inspect.holders(name).await {
-            Ok(holders) if holders.is_empty() => "behind other waiters".to_owned(),
-            Ok(holders) => {
-                let holders: Vec<_> = holders.iter().map(Holder::to_string).collect();
-                format!("which is held: {}", holders.join("; "))
+        // A lock file is ours before the grant is on the disk.
+        let is_us = |holder: &Holder| holder.host.is_none() && holder.pid == Some(process::id());
+        let whom = loop {
+            sleep(EXPLAIN_AFTER).await;
+            match self.backend.inspect.holders(name).await {
+                Ok(holders) if holders.is_empty() || holders.iter().any(is_us) => {}
+                Ok(holders) => {
+                    let holders: Vec<_> = holders.iter().map(Holder::to_string).collect();
+                    break format!("which is held: {}", holders.join("; "));
+                }
+                Err(error) => break format!("whose holder is unknown: {error}"),
             }
-            Err(error) => format!("whose holder is unknown: {error}"),
         };
         say(format_args!("waiting for lock {name:?}, {whom}"));
     }

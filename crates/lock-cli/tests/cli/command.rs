@@ -5,6 +5,7 @@ use std::{
     fs::{self, File},
     io,
     os::unix::{ffi::OsStrExt, process::ExitStatusExt},
+    time::Duration,
 };
 
 use fenced_lock::prelude::*;
@@ -109,6 +110,32 @@ async fn sigterm_ends_a_wait_and_a_plain_command() {
     signal(holder.id(), Signal::TERM);
     assert_eq!(holder.next_line().await, None);
     assert_eq!(holder.finish().await.code(), Some(143));
+}
+
+#[tokio::test]
+async fn a_slow_grant_of_a_free_lock_is_not_called_a_wait() {
+    let locks = Locks::files();
+    let faults = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../../tests/tests/file/linux/faults.c"
+    );
+    let mut cc = clean("cc");
+    cc.args(["-shared", "-fPIC", faults, "-o"]);
+    ran(cc.arg(locks.path("faults.so"))).await.success();
+    // From now on, the first sync is the grant's.
+    assert_eq!(locks.try_job(&[]).await, 0);
+    fs::write(locks.path("stalled-sync"), "").unwrap();
+
+    let mut run = locks.script(&[], "echo ran");
+    run.env("LD_PRELOAD", locks.path("faults.so"))
+        .env("FAULTS", locks.path(""))
+        .stderr(File::create(locks.path("log")).unwrap());
+    let mut slow = Child::spawn(&mut run);
+    assert_eq!(slow.recv().await, "stalled");
+    assert_eq!(slow.recv_within(Duration::from_secs(3)).await, None);
+    fs::remove_file(locks.path("stalled-sync")).unwrap();
+    assert_eq!(slow.recv().await, "ran");
+    assert_eq!(fs::read_to_string(locks.path("log")).unwrap(), "");
 }
 
 #[tokio::test]

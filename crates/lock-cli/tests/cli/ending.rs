@@ -67,11 +67,15 @@ async fn a_nested_run_and_its_family_end_with_the_outer_one() {
     signal(holder.id(), Signal::KILL);
     let _next = locks.holder(&[]).await;
     assert_eq!(living(&ids), [0; 0]);
-    assert_eq!(locks.status(&["inner"]).await, "free\n");
+    ran(&mut locks.command("run", &["-n", "inner", "--", "true"]))
+        .await
+        .success();
 }
 
 /// Checks that `lose` ends a running family, with the status and message of a loss.
 async fn loses(locks: &Locks, flags: &[&str], lose: impl AsyncFnOnce(&Child, &[u32])) {
+    // A wait for the last one's lock would add a line to the log.
+    until(async || locks.try_job(&[]).await == 0).await;
     let log = File::create(locks.path("log")).unwrap();
     let (mut holder, ids) = family(locks.script(flags, FAMILY).stderr(log)).await;
     lose(&holder, &ids).await;
