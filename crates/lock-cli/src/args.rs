@@ -44,7 +44,7 @@ Examples:
     fenced-lock run --dir ~/.locks -- -name -- ./job";
 
 const STATUS_HELP: &str = "\
-It prints a line for each holder, or `free`. It takes no lock.
+It prints a line for each holder, or `free`. It takes no lock, and changes nothing.
 
 Exit status: 0 whether held or free, 2 for bad usage, 69 if the backend cannot tell.
 
@@ -79,6 +79,15 @@ pub(crate) struct RunArgs {
     /// Wait at most this long [default: for ever]
     #[arg(short, long, alias = "timeout", value_name = "TIME", value_parser = time)]
     wait: Option<Duration>,
+    /// The default, which flock(1) lets one say
+    #[arg(
+        short = 'x',
+        short_alias = 'e',
+        long,
+        hide = true,
+        conflicts_with = "shared"
+    )]
+    exclusive: bool,
     /// Share the lock with other -s commands; not on MySQL
     #[arg(short, long)]
     pub(crate) shared: bool,
@@ -127,7 +136,14 @@ impl Action {
             let ends = ["\n\n  tip:", "\n\nUsage:", "\n\nFor more"].map(|end| text.find(end));
             let cause = &text[..ends.into_iter().flatten().min().unwrap_or(text.len())];
             let words: Vec<_> = cause.split_whitespace().skip(1).collect();
-            Failure::usage(format_args!("{}; see --help", words.join(" ")))
+            let cause = words.join(" ");
+            let is_stray = cause.starts_with("unexpected argument '") && !cause.contains("'-");
+            let hint = if is_stray && text.contains("fenced-lock run") {
+                "put -- before the command"
+            } else {
+                "see --help"
+            };
+            Failure::usage(format_args!("{cause}; {hint}"))
         })
     }
 }
@@ -163,6 +179,11 @@ impl RunArgs {
 }
 
 fn time(text: &str) -> Result<Duration, &'static str> {
+    // humantime reads `5M` as months, and neither those nor its years follow the calendar.
+    let mut units = text.split(|character: char| !character.is_alphabetic());
+    if units.any(|unit| ["M", "mo", "y"].iter().any(|start| unit.starts_with(start))) {
+        return Err("months and years have no fixed length; write m for minutes, or d for days");
+    }
     let parsed = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(text).ok(),

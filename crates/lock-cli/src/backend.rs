@@ -18,7 +18,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const ASK_WHY_AFTER: Duration = Duration::from_millis(500);
 /// The pool is needed only at the start and the end, so a long job keeps one connection.
 const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 type Close = Pin<Box<dyn Future<Output = ()>>>;
 
@@ -107,7 +107,7 @@ fn with_timeout<DB: Database>(builder: Builder<DB>, timeout: Option<Duration>) -
     }
 }
 
-async fn pool<DB: Database>(
+pub(crate) async fn pool<DB: Database>(
     options: <DB::Connection as Connection>::Options,
     what: &str,
 ) -> Result<Pool<DB>, Failure> {

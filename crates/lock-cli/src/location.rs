@@ -13,6 +13,11 @@ const POSTGRES: &str = "FENCED_LOCK_POSTGRES";
 const MYSQL: &str = "FENCED_LOCK_MYSQL";
 const SQLITE: &str = "FENCED_LOCK_SQLITE";
 
+/// Those that both drivers know.
+const TLS_PARAMETERS: [&str; 7] = [
+    "sslmode", "ssl-mode", "ssl-ca", "sslcert", "ssl-cert", "sslkey", "ssl-key",
+];
+
 // clap is not told of the variables: it would show their values, and let one conflict with a flag.
 #[derive(Args)]
 #[command(
@@ -65,12 +70,20 @@ impl LocationArgs {
         let location = match given {
             [Some(dir), None, None, None] => Location::Dir(path("--dir", dir)?),
             [None, Some(url), None, None] => Location::Postgres {
-                server: server(&url, &["postgres", "postgresql"])?,
+                server: server(
+                    &url,
+                    &["postgres", "postgresql"],
+                    &["sslrootcert", "ssl-root-cert"],
+                )?,
                 namespace,
                 schema: self.schema.clone(),
             },
             [None, None, Some(url), None] => Location::MySql {
-                server: server(&url, &["mysql", "mariadb"])?,
+                server: server(
+                    &url,
+                    &["mysql", "mariadb"],
+                    &["sslca", "tls-sni-servername"],
+                )?,
                 namespace,
             },
             [None, None, None, Some(file)] => Location::Sqlite(database_file(file)?),
@@ -101,9 +114,11 @@ pub(crate) fn secret_variables() -> impl Iterator<Item = &'static str> {
     })
 }
 
-/// A URL would make a fine relative path, and lock out nobody.
+/// A URL, or a `~` that no shell has expanded, would make a fine relative path, and lock out nobody.
 fn path(flag: &str, path: OsString) -> Result<PathBuf, Failure> {
-    if path.is_empty() || path.to_string_lossy().contains("://") {
+    let text = path.to_string_lossy();
+    if text.is_empty() || text.contains("://") || text.starts_with('~') || text.starts_with("file:")
+    {
         return Err(Failure::usage(format_args!(
             "{flag} takes a path, not {path:?}"
         )));
@@ -126,18 +141,40 @@ fn database_file(given: OsString) -> Result<PathBuf, Failure> {
     } else {
         given
     };
-    // SQLite reads a relative name that starts with `file:` as a URI.
     Ok(std::path::absolute(path("--sqlite", file)?)?)
 }
 
-fn server<O: ConnectOptions>(url: &OsString, schemes: &[&str; 2]) -> Result<Box<O>, Failure> {
+fn server<O: ConnectOptions>(
+    url: &OsString,
+    schemes: &[&str; 2],
+    own_parameters: &[&str],
+) -> Result<Box<O>, Failure> {
     let [scheme, _] = schemes;
     let bad = |cause: String| Failure::usage(format_args!("bad URL for --{scheme}: {cause}"));
     let url = parse_url(url).map_err(bad)?;
     if !schemes.contains(&url.scheme()) || !url.has_authority() {
         return Err(bad(format!("it must start with {scheme}://")));
     }
-    let options = O::from_url(&url).map_err(|error| bad(error.to_string()))?;
+    // sqlx ignores a parameter that it does not know, and would then connect without the check.
+    let is_misspelt = |key: &str| {
+        let is_about_tls = ["ssl", "tls"]
+            .iter()
+            .any(|word| key.to_lowercase().contains(word));
+        is_about_tls
+            && !TLS_PARAMETERS
+                .iter()
+                .chain(own_parameters)
+                .any(|known| *known == key)
+    };
+    if let Some((key, _)) = url.query_pairs().find(|(key, _)| is_misspelt(key)) {
+        return Err(bad(format!(
+            "{key:?} is unknown; for TLS, give sslmode and ssl-ca"
+        )));
+    }
+    let options = O::from_url(&url).map_err(|error| {
+        let cause = error.to_string().replace("error with configuration: ", "");
+        bad(cause.replace("ssl_mode", "sslmode"))
+    })?;
     Ok(Box::new(options))
 }
 

@@ -9,7 +9,10 @@ use std::{
 pub(crate) fn say(message: impl Display) {
     let mut line = String::from("fenced-lock: ");
     for character in without_passwords(message.to_string()).chars() {
-        if character.is_control() {
+        if character == '\n' {
+            // Not escaped, so that the SQL in an error can be pasted.
+            line.push(' ');
+        } else if character.is_control() {
             line.extend(character.escape_default());
         } else {
             line.push(character);

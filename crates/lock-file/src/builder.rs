@@ -3,9 +3,9 @@ use std::{
     time::Duration,
 };
 
-use lock_core::{LockError, Result, backend::FOREVER};
+use lock_core::{Holder, LockError, Result, backend::FOREVER};
 
-use crate::{FileLocker, store::Store};
+use crate::{FileLocker, holders, store::Store};
 
 /// The settings of a [`FileLocker`], from [`FileLocker::builder`].
 #[derive(Clone, Debug)]
@@ -61,5 +61,16 @@ impl FileLockerBuilder {
             Ok(store) => Ok(FileLocker::new(store)),
             Err(failure) => Err(failure.into_open_error(&dir)),
         }
+    }
+
+    /// [`Inspect::holders`](lock_core::Inspect::holders) without a locker, for a tool that only
+    /// looks. It creates nothing, and needs no right to write. Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// [`LockError::NameRejected`]. [`LockError::Unsupported`] where a holder could be hidden, and
+    /// none is seen. [`LockError::BackendFailed`] if the directory cannot be searched.
+    pub async fn holders(&self, name: &str) -> Result<Vec<Holder>> {
+        holders::find(&self.dir, name).await
     }
 }

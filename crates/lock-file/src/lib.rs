@@ -42,6 +42,7 @@ mod cleanup;
 mod failure;
 mod fences;
 mod hold;
+mod holders;
 mod lease;
 mod lock_file;
 mod locker;

@@ -1,4 +1,4 @@
-use std::{fmt, io::ErrorKind, path::PathBuf, sync::Arc};
+use std::{fmt, path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
 use lock_core::{
@@ -9,9 +9,10 @@ use lock_local::NameQueue;
 
 use crate::{
     EVENTS, FileLease, acquire, failed,
-    failure::{Failure, retry_if_removed},
+    failure::retry_if_removed,
+    holders,
     marks::{self, Access},
-    os::{self, Mode},
+    os::Mode,
     readers::Readers,
     store::{Store, blocking},
 };
@@ -175,9 +176,7 @@ impl SharedLocker for FileLocker {
 #[async_trait]
 impl Inspect for FileLocker {
     async fn holders(&self, name: &str) -> Result<Vec<Holder>> {
-        let path = self.lock_path(name)?;
-        let look = move || os::holders(&path).map_err(|error| Failure::new(&path, error));
-        let found = blocking(self.store.path(), look).await;
+        let found = holders::find(self.store.path(), name).await;
         let pid = Some(std::process::id());
         let own = || (self.snapshot().into_iter()).find(|it| it.name == name && it.fence.is_some());
         match found {
@@ -187,16 +186,13 @@ impl Inspect for FileLocker {
                 }
                 Ok(holders)
             }
-            Err(failure) if failure.kind() == ErrorKind::Unsupported => {
-                let own = own().ok_or_else(|| LockError::Unsupported {
-                    operation: "holders",
-                    source: failure.into(),
-                })?;
+            Err(hidden @ LockError::Unsupported { .. }) => {
+                let own = own().ok_or(hidden)?;
                 let mut holder = Holder::default();
                 (holder.mode, holder.fence, holder.pid) = (own.mode, own.fence, pid);
                 Ok(vec![holder])
             }
-            Err(failure) => Err(LockError::backend_failed("holders", name, failure)),
+            failed => failed,
         }
     }
 

@@ -17,7 +17,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 24 * 60 * 60);
 /// The settings of a [`SqlLocker`], from the `builder` function of each database's locker.
 #[must_use = "a builder does nothing until `connect`"]
 pub struct Builder<DB: Database> {
-    pool: Pool<DB>,
+    pub(crate) pool: Pool<DB>,
     pub(crate) options: Options,
     start: Start<DB>,
 }

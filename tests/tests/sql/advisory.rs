@@ -40,6 +40,7 @@ async fn a_standby_is_refused_at_connect_and_in_a_scope(env: Env<Postgres>) {
     let standby = primary.standby(&[]).await;
     let env = Env::<Postgres>::at(Some(env.database().at_port(standby.port())));
     assert_refused(env.builder().connect().await, "standby");
+    assert_code(env.builder().holders("name").await, "LOCK_BACKEND_FAILED");
 
     // The locker's own connection stays with the primary, as behind a load balancer.
     pool.set_connect_options(env.url.parse().unwrap());

@@ -4,7 +4,7 @@ use std::{net::TcpListener, time::Duration};
 
 use futures_util::future::join_all;
 use lock_core::{Fence, Lease, LockerExt};
-use lock_sql::Error;
+use lock_sql::{Error, MySqlLocker, PgLocker};
 use lock_tests::{Kind, Server, sql::pool};
 use sqlx::{MySql, Postgres};
 use tokio::time::timeout;
@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use crate::env::*;
 
 on!(servers:
+    a_look_without_a_locker_creates_nothing_and_needs_no_rights,
     a_role_without_rights_is_told_what_to_run_and_then_works,
     a_server_that_turns_read_only_ends_its_leases_and_is_refused,
     objects_that_could_repeat_a_fence_are_refused,
@@ -205,4 +206,30 @@ async fn an_unreachable_server_is_a_failure_that_shows_no_password<DB: Db>(env: 
         assert!(!format!("{outcome:?}").contains("hunter2"));
         assert!(!assert_code(outcome, "LOCK_BACKEND_FAILED").contains("hunter2"));
     }
+}
+
+async fn a_look_without_a_locker_creates_nothing_and_needs_no_rights<DB: Db>(env: Env<DB>) {
+    let role = env.role().await;
+    let look = async || match env.is(Kind::Postgres) {
+        true => PgLocker::builder(pool(&role.url, 1)).holders("name").await,
+        false => {
+            let (server, _database) = role.url.rsplit_once('/').unwrap();
+            let builder = MySqlLocker::builder(pool(server, 1)).namespace(env.namespace());
+            builder.holders("name").await
+        }
+    };
+    assert_eq!(look().await.unwrap(), []);
+    let tables = format!(
+        "SELECT count(*) FROM information_schema.tables WHERE table_schema IN ('public', '{}')",
+        env.namespace()
+    );
+    assert_eq!(env.run(&tables).await, [0]);
+
+    let _lease = env.locker().await.acquire("name").await.unwrap();
+    let found = look()
+        .await
+        .unwrap()
+        .into_iter()
+        .map(|holder| holder.connection);
+    assert!(found.eq([env.holder("name").await.map(|id| id as u64)]));
 }

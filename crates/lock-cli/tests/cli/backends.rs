@@ -87,7 +87,7 @@ async fn a_busy_lock_is_reported_and_its_holder_named(locks: Locks) {
 }
 
 async fn a_period_has_one_successful_run(locks: Locks) {
-    const ONCE: &[&str] = &["--once-per", "1000y"];
+    const ONCE: &[&str] = &["--once-per", "365000d"];
     assert_eq!(ran(&mut locks.script(ONCE, "exit 3")).await.code, 3);
     locks.holder(ONCE).await.kill().await;
     until(async || locks.try_job(&[]).await == 0).await;

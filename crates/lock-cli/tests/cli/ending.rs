@@ -91,7 +91,7 @@ async fn loses(locks: &Locks, flags: &[&str], lose: impl AsyncFnOnce(&Child, &[u
 
 #[tokio::test]
 async fn a_removed_lock_file_ends_the_family_and_leaves_the_period_open() {
-    let (locks, once) = (Locks::files(), ["--once-per", "1000y"]);
+    let (locks, once) = (Locks::files(), ["--once-per", "365000d"]);
     for flags in [&[][..], &once] {
         let remove = async |_: &_, _: &_| {
             let entries = fs::read_dir(locks.path("locks")).unwrap();
@@ -118,7 +118,7 @@ async fn a_lost_connection_ends_the_family(kind: Kind) {
     // A stopped holder cannot act, and the server gives its lock away.
     for flags in [
         SHORT,
-        &[SHORT, &["--once-per", "1000y", "-w", "1m"]].concat(),
+        &[SHORT, &["--once-per", "365000d", "-w", "1m"]].concat(),
     ] {
         let stop = async |holder: &Child, ids: &[u32]| {
             holder.stop();

@@ -11,7 +11,18 @@ async fn bad_usage_is_2() {
         ("run --dir d job", "NAME -- COMMAND"),
         ("run --dir d job --", "NAME -- COMMAND"),
         ("run --dir d -- echo hello", "NAME -- COMMAND"),
-        ("run --dir d job true", "'true'"),
+        ("run --dir d job true", "put -- before"),
+        ("run --dir ~/d job -- true", "takes a path"),
+        ("run --sqlite file:app.db job -- true", "takes a path"),
+        ("run --dir d --once-per 5M job -- true", "m for minutes"),
+        (
+            "run --postgres postgres://u:hunter2@127.0.0.1:1/d?ssl_mode=verify-full job -- true",
+            "\"ssl_mode\" is unknown",
+        ),
+        (
+            "run --mysql mysql://u:hunter2@127.0.0.1:1/d?useSSL=true job -- true",
+            "\"useSSL\" is unknown",
+        ),
         ("run job -- true", "exactly one of"),
         ("run --dir d --sqlite f job -- true", "exactly one of"),
         ("run --dir= job -- true", "takes a path"),
@@ -48,7 +59,7 @@ async fn bad_usage_is_2() {
         ),
         (
             "status --postgres postgres://u:hunter2@127.0.0.1:1/d?sslmode=on job",
-            "ssl_mode",
+            "`sslmode`",
         ),
         (
             "status --postgres postgres://127.0.0.1:1/hunter2@127.0.0.1/d job",
@@ -102,10 +113,10 @@ async fn a_place_that_cannot_be_used_is_69() {
         ran(&mut locks.script(&[flag], "echo ran"))
             .await
             .fails(69, cause);
-        ran(&mut locks.command("status", &[flag, "job"]))
-            .await
-            .fails(69, cause);
     }
+    ran(&mut locks.command("status", &["--dir=text", "job"]))
+        .await
+        .fails(69, "text");
 }
 
 #[tokio::test]
@@ -115,6 +126,13 @@ async fn status_creates_no_directory_or_database() {
         assert_eq!(json, "{\"free\":true,\"holders\":[],\"name\":\"job\"}\n");
         assert_eq!(locks.path("").read_dir().unwrap().count(), 0);
     }
+    let locks = Locks::at(&[]);
+    std::fs::write(locks.path("app.db"), "").unwrap();
+    for flag in ["--dir=.", "--sqlite=app.db"] {
+        assert_eq!(locks.status(&[flag, "job"]).await, "free\n");
+    }
+    assert_eq!(locks.path("").read_dir().unwrap().count(), 1);
+    assert_eq!(locks.path("app.db").metadata().unwrap().len(), 0);
 }
 
 #[tokio::test]

@@ -12,7 +12,7 @@ pub(crate) mod connect;
 pub(crate) mod dialect;
 pub(crate) mod driver;
 pub(crate) mod fault;
-mod holders;
+pub(crate) mod holders;
 mod lease;
 pub(crate) mod locker;
 pub(crate) mod rules;

@@ -7,7 +7,7 @@ mod server;
 mod setup;
 mod sql;
 
-use lock_core::Result;
+use lock_core::{Holder, Mode, Result};
 use sqlx::{MySql, MySqlPool};
 
 use crate::{builder::Builder, locker::SqlLocker};
@@ -39,5 +39,22 @@ impl Builder<MySql> {
     pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
         self.options.namespace = namespace.into();
         self
+    }
+
+    /// [`Inspect::holders`](lock_core::Inspect::holders) without a locker, for a tool that only
+    /// looks. It uses a connection of the pool, creates nothing, and needs no rights. Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// [`NameRejected`](lock_core::LockError::NameRejected).
+    /// [`BackendFailed`](lock_core::LockError::BackendFailed) on a standby, or after 5 s without an answer.
+    pub async fn holders(&self, name: &str) -> Result<Vec<Holder>> {
+        let key = sql::key(&self.options.namespace, name, Mode::Exclusive);
+        let query = |sql| async { Ok(sql::query(&mut *self.pool.acquire().await?, sql).await?) };
+        let is_primary = format!(
+            "SELECT 1 FROM DUAL WHERE NOT ({}) LIMIT 1",
+            sql::IS_READ_ONLY
+        );
+        crate::leases::holders::look(name, is_primary, sql::holders(key), query).await
     }
 }

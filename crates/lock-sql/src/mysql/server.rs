@@ -8,14 +8,13 @@ use std::{
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use lock_core::{Mode, backend::Events};
-use sha2::{Digest, Sha256};
 use sqlx::{MySql, MySqlConnection, MySqlPool};
 
 use super::{
     leases::Own,
     scopes::MyScopes,
     setup::{self, Defaults},
-    sql::{query, spell},
+    sql::{self, query},
 };
 use crate::{
     leases::{
@@ -33,8 +32,7 @@ use crate::{
 pub(super) struct My {
     pool: MySqlPool,
     timeout: Duration,
-    /// The namespace and a NUL, hashed so far.
-    prefix: Sha256,
+    namespace: String,
     database: String,
     scopes: Arc<MyScopes>,
     /// The connection that was inspected, until it becomes the primary.
@@ -53,9 +51,7 @@ impl Inspected<MySql> for My {
             Ok(Self {
                 pool,
                 timeout: options.session_timeout,
-                prefix: Sha256::new()
-                    .chain_update(&options.namespace)
-                    .chain_update([0]),
+                namespace: options.namespace.clone(),
                 scopes: Arc::new(MyScopes::new(&database, &defaults, &options)),
                 database,
                 first: Mutex::new(Some(conn)),
@@ -79,8 +75,7 @@ impl Server for My {
     }
 
     fn key(&self, name: &str, mode: Mode) -> Key {
-        let hash = self.prefix.clone().chain_update(name).finalize().into();
-        Key { hash, mode }
+        sql::key(&self.namespace, name, mode)
     }
 
     async fn open(&self, primary: bool) -> Result<Box<dyn Connection>, Fault> {
@@ -110,17 +105,8 @@ impl Server for My {
         connect::answers(&self.pool).await
     }
 
-    /// Without the `PROCESS` privilege, the list has only this user's own connections.
     fn holders(&self, key: Key) -> [String; 2] {
-        let held = format!("(SELECT IS_USED_LOCK({}) AS id LIMIT 1) held", spell(key));
-        let detailed = format!(
-            "SELECT 0, held.id, user, host FROM {held}
-             LEFT JOIN information_schema.processlist USING (id) WHERE held.id IS NOT NULL"
-        );
-        [
-            detailed,
-            format!("SELECT 0, id FROM {held} WHERE id IS NOT NULL"),
-        ]
+        sql::holders(key)
     }
 
     /// A wait or a scope holds a named lock, whose name is its token.

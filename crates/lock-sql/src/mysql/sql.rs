@@ -4,6 +4,8 @@
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use lock_core::Mode;
+use sha2::{Digest, Sha256};
 use sqlx::{MySql, MySqlConnection};
 
 use crate::{
@@ -62,6 +64,26 @@ pub(super) fn query(
 ) -> BoxFuture<'_, sqlx::Result<Rows>> {
     let rows = fetch(conn, sql);
     Box::pin(async { Ok(rows.await?) })
+}
+
+pub(super) fn key(namespace: &str, name: &str, mode: Mode) -> Key {
+    let prefix = Sha256::new().chain_update(namespace).chain_update([0]);
+    let hash = prefix.chain_update(name).finalize().into();
+    Key { hash, mode }
+}
+
+/// For [`Server::holders`](crate::leases::dialect::Server::holders).
+/// Without the `PROCESS` privilege, the list has only this user's own connections.
+pub(super) fn holders(key: Key) -> [String; 2] {
+    let held = format!("(SELECT IS_USED_LOCK({}) AS id LIMIT 1) held", spell(key));
+    let detailed = format!(
+        "SELECT 0, held.id, user, host FROM {held}
+             LEFT JOIN information_schema.processlist USING (id) WHERE held.id IS NOT NULL"
+    );
+    [
+        detailed,
+        format!("SELECT 0, id FROM {held} WHERE id IS NOT NULL"),
+    ]
 }
 
 /// A hash, in hex: the servers cut, fold and refuse names in different ways.

@@ -12,7 +12,7 @@ mod setup;
 mod sql;
 
 use async_trait::async_trait;
-use lock_core::{Fence, Lease, LockError, Mode, Result, SharedLocker};
+use lock_core::{Fence, Holder, Lease, LockError, Mode, Result, SharedLocker};
 use sqlx::{PgPool, PgTransaction, Postgres};
 
 use crate::{builder::Builder, locker::SqlLocker};
@@ -108,5 +108,19 @@ impl Builder<Postgres> {
     pub fn pooled(mut self, pooled: bool) -> Self {
         self.options.pooled = Some(pooled);
         self
+    }
+
+    /// [`Inspect::holders`](lock_core::Inspect::holders) without a locker, for a tool that only
+    /// looks. It uses a connection of the pool, creates nothing, and needs no rights. Cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// [`NameRejected`](lock_core::LockError::NameRejected).
+    /// [`BackendFailed`](lock_core::LockError::BackendFailed) on a standby, or after 5 s without an answer.
+    pub async fn holders(&self, name: &str) -> Result<Vec<Holder>> {
+        let key = sql::key(&self.options.namespace, name, Mode::Exclusive);
+        let query = |sql| async { Ok(sql::query(&mut *self.pool.acquire().await?, sql).await?) };
+        let is_primary = "SELECT WHERE NOT pg_is_in_recovery()".to_owned();
+        crate::leases::holders::look(name, is_primary, holders::queries(key), query).await
     }
 }

@@ -8,8 +8,7 @@ use std::{
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use lock_core::{LockError, Mode, backend::Events};
-use sha2::{Digest, Sha256};
-use sqlx::{PgConnection, PgPool, Postgres, postgres::PgAdvisoryLock};
+use sqlx::{PgConnection, PgPool, Postgres};
 
 use super::{
     fences::Counter,
@@ -18,7 +17,7 @@ use super::{
     pooled::Pooled,
     scopes::PgScopes,
     setup::{self, Defaults},
-    sql::tag,
+    sql::{key, tag},
 };
 use crate::{
     leases::{
@@ -131,18 +130,7 @@ impl Server for Pg {
     }
 
     fn key(&self, name: &str, mode: Mode) -> Key {
-        let mut hash = [0; 32];
-        if self.options.namespace.is_empty() {
-            // A lock made from a string always has a `bigint` key.
-            let bigint = PgAdvisoryLock::new(name).key().as_bigint();
-            hash[..8].copy_from_slice(&bigint.unwrap_or_default().to_le_bytes());
-        } else {
-            let prefix = Sha256::new()
-                .chain_update(&self.options.namespace)
-                .chain_update([0]);
-            hash[..8].copy_from_slice(&prefix.chain_update(name).finalize()[..8]);
-        }
-        Key { hash, mode }
+        key(&self.options.namespace, name, mode)
     }
 
     async fn open(&self, primary: bool) -> Result<Box<dyn Connection>, Fault> {

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use sqlx::{PgConnection, Postgres};
+use lock_core::Mode;
+use sha2::{Digest, Sha256};
+use sqlx::{PgConnection, Postgres, postgres::PgAdvisoryLock};
 
 use crate::{
     leases::rules::Key,
@@ -35,6 +37,19 @@ pub(super) fn query(
 ) -> BoxFuture<'_, sqlx::Result<Rows>> {
     let rows = fetch(conn, sql);
     Box::pin(async { Ok(rows.await?) })
+}
+
+pub(super) fn key(namespace: &str, name: &str, mode: Mode) -> Key {
+    let mut hash = [0; 32];
+    if namespace.is_empty() {
+        // A lock made from a string always has a `bigint` key.
+        let bigint = PgAdvisoryLock::new(name).key().as_bigint();
+        hash[..8].copy_from_slice(&bigint.unwrap_or_default().to_le_bytes());
+    } else {
+        let prefix = Sha256::new().chain_update(namespace).chain_update([0]);
+        hash[..8].copy_from_slice(&prefix.chain_update(name).finalize()[..8]);
+    }
+    Key { hash, mode }
 }
 
 pub(super) fn bigint(key: Key) -> i64 {
