@@ -172,7 +172,8 @@ impl RunArgs {
     pub(crate) fn patience(&self) -> Option<Duration> {
         match self.wait {
             _ if self.nonblock => Some(Duration::ZERO),
-            None if self.once_per.is_some() => Some(Duration::ZERO),
+            // Long enough for others who only find the period done, and too short to be announced.
+            None if self.once_per.is_some() => Some(Duration::from_millis(900)),
             wait => wait,
         }
     }
