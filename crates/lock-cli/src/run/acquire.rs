@@ -44,7 +44,9 @@ impl Request<'_> {
             None => self.backend.locks.acquire(name),
         };
         let explained = async {
-            self.explain(name).await;
+            if self.patience.is_none_or(|wait| wait > EXPLAIN_AFTER) {
+                self.explain(name).await;
+            }
             pending().await
         };
         tokio::select! {
