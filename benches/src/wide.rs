@@ -2,7 +2,9 @@
 
 use std::{hint::black_box, io::sink, sync::Arc, time::Duration};
 
-use lock_core::{Fenced, KeepAlive, Lease, LockError, Locker, LockerExt};
+use lock_core::{
+    Fenced, KeepAlive, Lease, LockError, Locker, LockerExt, MarkStore, OncePer, Permits,
+};
 use lock_file::FileLocker;
 use lock_local::LocalLocker;
 use lock_tests::{Kind, sql::any_locker};
@@ -26,9 +28,12 @@ enum Way {
     KeepAlive,
     Extend,
     Fenced,
+    Permit(usize),
+    Lead,
+    OncePer(Duration),
 }
 
-const WAYS: [(&str, Way); 11] = [
+const WAYS: [(&str, Way); 16] = [
     ("`acquire`", Way::Acquire),
     ("`try_acquire`, won", Way::TryWon),
     ("`try_acquire`, lost to another locker", Way::TryLost),
@@ -40,23 +45,29 @@ const WAYS: [(&str, Way); 11] = [
     ("`KeepAlive`", Way::KeepAlive),
     ("`extend` alone", Way::Extend),
     ("`acquire` and a `Fenced` write", Way::Fenced),
+    ("One of 3 permits", Way::Permit(3)),
+    ("One of 1,024 permits", Way::Permit(1024)),
+    ("`lead`, for a term that ends at once", Way::Lead),
+    ("`once_per`, due", Way::OncePer(Duration::from_micros(1))),
+    ("`once_per`, done", Way::OncePer(Duration::from_secs(3600))),
 ];
 
 /// Two lockers over one store.
 struct Backend {
     name: &'static str,
-    locker: Arc<dyn Locker>,
+    locker: Arc<dyn MarkStore>,
     rival: Arc<dyn Locker>,
 }
 
 struct Use {
-    locker: Arc<dyn Locker>,
+    locker: Arc<dyn MarkStore>,
     way: Way,
     /// The names of `All`.
     names: Vec<Arc<str>>,
     /// The lease that `Extend` extends, or that `TryLost` loses to.
     held: Option<Box<dyn Lease>>,
     resource: Fenced<u64>,
+    permits: Option<Permits>,
 }
 
 impl Job for Use {
@@ -69,6 +80,17 @@ impl Job for Use {
             Way::KeepAlive => Box::new(KeepAlive::start(locker.acquire(name).await.unwrap())),
             Way::TryLost => return assert!(locker.try_acquire(name).await.unwrap().is_none()),
             Way::Extend => return self.held.as_ref().unwrap().extend().await.unwrap(),
+            Way::Permit(_) => Box::new(self.permits.as_ref().unwrap().acquire().await.unwrap()),
+            Way::Lead => {
+                return locker
+                    .lead(name, async |_| Ok::<_, LockError>(()))
+                    .await
+                    .unwrap();
+            }
+            Way::OncePer(period) => {
+                let job = locker.once_per(name, period, async |_| Ok::<_, LockError>(()));
+                return job.await.unwrap().unwrap_or_default();
+            }
             Way::All(_) => {
                 return locker
                     .acquire_all(&self.names)
@@ -169,7 +191,7 @@ pub(crate) fn run() {
 }
 
 async fn backends(dir: &std::path::Path) -> Vec<Backend> {
-    let local: Arc<dyn Locker> = Arc::new(LocalLocker::new(TTL).unwrap());
+    let local: Arc<dyn MarkStore> = Arc::new(LocalLocker::new(TTL).unwrap());
     let file = async || Arc::new(FileLocker::open(dir.join("locks")).await.unwrap());
     let mut backends = vec![
         Backend {
@@ -212,7 +234,12 @@ fn sample(runtime: &Runtime, backend: &Backend, way: Way, load: &Load, bytes: us
     };
     let count = if let Way::All(count) = way { count } else { 0 };
     let names = (0..count).map(|n| name(n, bytes)).collect();
+    let permits = match way {
+        Way::Permit(count) => Some(Permits::new(locker.clone(), "permits", count).unwrap()),
+        _ => None,
+    };
     let job = Use {
+        permits,
         locker,
         way,
         names,
